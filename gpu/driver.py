@@ -1,0 +1,88 @@
+"""The CUDA driver and its devices, reached through CuPy, which is imported at first use."""
+
+import ctypes
+import os
+import sys
+from functools import cache
+from typing import Any, NamedTuple
+
+from pullback.errors import BackendUnavailableError
+from pullback.gpu.libraries import require
+
+
+class DeviceInfo(NamedTuple):
+    """One GPU. `memory` is in bytes."""
+
+    device: str
+    model: str
+    architecture: str
+    memory: int
+    multiprocessors: int
+
+
+@cache
+def cupy() -> Any:
+    return require("cupy", "the CUDA backend")
+
+
+@cache
+def libcuda() -> ctypes.CDLL:
+    """The driver's own library, for the few calls that CuPy does not wrap."""
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as error:
+        raise BackendUnavailableError(
+            f"no NVIDIA driver was found ({error}); install one (in a container, pass the GPU through), "
+            "or use device='cpu'"
+        ) from error
+
+
+def call(name: str, *args: Any) -> None:
+    """Calls a function of `libcuda`, and raises as CuPy would."""
+    cupy().cuda.driver.check_status(getattr(libcuda(), name)(*args))
+
+
+def device_count() -> int:
+    """The number of devices. If there is none, raises an error that says what is missing."""
+    libcuda()  # first, since CuPy takes a second to import
+    runtime = cupy().cuda.runtime
+    try:
+        count, cause = int(runtime.getDeviceCount()), "none is visible"
+    except runtime.CUDARuntimeError as error:
+        count, cause = 0, str(error)
+    if not count:
+        raise BackendUnavailableError(
+            f"no CUDA device can be used ({cause}); check nvidia-smi and CUDA_VISIBLE_DEVICES, "
+            "and that CuPy's CUDA version is no newer than the driver's, or use device='cpu'"
+        )
+    return count
+
+
+def describe(index: int) -> DeviceInfo:
+    found = cupy().cuda.runtime.getDeviceProperties(index)
+    model, architecture = found["name"].decode(), f"sm_{found['major']}{found['minor']}"
+    memory, multiprocessors = found["totalGlobalMem"], found["multiProcessorCount"]
+    return DeviceInfo(f"cuda:{index}", model, architecture, memory, multiprocessors)
+
+
+def primary_context(index: int) -> int:
+    """The context that the CUDA runtime, and so every other library, uses for a device."""
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    call("cuDeviceGet", ctypes.byref(device), index)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    return context.value or 0
+
+
+def devices() -> list[DeviceInfo]:
+    """The usable GPUs. Under `PULLBACK_REQUIRE_GPU=1`, having none is an error."""
+    try:
+        return [describe(index) for index in range(device_count())]
+    except BackendUnavailableError:
+        if os.environ.get("PULLBACK_REQUIRE_GPU", "0") not in ("", "0"):
+            raise
+        return []
+
+
+def is_available() -> bool:
+    """Whether there is a usable GPU. Under `PULLBACK_REQUIRE_GPU=1`, having none is an error."""
+    return bool(devices())

@@ -1,0 +1,52 @@
+"""The host side of `pb_fail`: kernels record a failure, and the next read reports it."""
+
+import numpy as np
+
+from pullback.core.failure import Failure
+from pullback.gpu.driver import cupy
+from pullback.gpu.transfers import Transfers, pinned
+
+_MAPPED = 2  # cudaHostAllocMapped
+_TAKEN, _MUTED = 0, 8  # offsets in pb::Status
+
+
+class FailureRecord:
+    """A `pb::Status` on the device, and the host memory that it reports to, which costs nothing to check."""
+
+    def __init__(self, stream: int, transfers: Transfers) -> None:
+        self._stream, self._runtime = stream, cupy().cuda.runtime
+        report = pinned(32, _MAPPED).view(np.int64)
+        report[:] = 0
+        self._report, self._status = report.data, cupy().cuda.Memory(24)
+        self.address: int = self._status.ptr
+        transfers.write(self.address, np.array([0, 0, report.ctypes.data], np.int64))
+        # Captured graphs hold codes, so a code is never reused.
+        self._failures: list[Failure] = []
+        self._codes: dict[Failure, int] = {}
+
+    def code(self, failure: Failure) -> int:
+        """The number that stands for `failure` in kernels."""
+        if failure not in self._codes:
+            self._failures.append(failure)
+            self._codes[failure] = len(self._failures) * (-1 if failure.is_warning else 1)
+        return self._codes[failure]
+
+    def mute(self, muted: bool) -> None:
+        """Whether the kernels queued from now on drop their errors."""
+        self._runtime.memsetAsync(self.address + _MUTED, muted, 8, self._stream)
+
+    def report(self) -> None:
+        """Clears what was recorded, and warns or raises. The stream must be idle."""
+        report = self._report
+        if report[0] or report[2]:
+            error, warning = (report[0], report[1]), (report[2], report[3])
+            report[0] = report[2] = 0
+            self._runtime.memsetAsync(self.address + _TAKEN, 0, 8, self._stream)
+            try:
+                self._announce(*warning)
+            finally:  # a warning that is set to raise must not hide the error
+                self._announce(*error)
+
+    def _announce(self, code: int, detail: int) -> None:
+        if code:
+            self._failures[abs(code) - 1].report(detail)

@@ -1,0 +1,1 @@
+"""Kernels as data: sources, launches, the catalogue and the compiler. Nothing here needs a device."""

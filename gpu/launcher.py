@@ -1,0 +1,112 @@
+"""Turns a `Launch` into a function that costs little more than the driver's own call."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import struct
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from pullback.core.caching import BoundedCache
+from pullback.core.failure import Failure
+from pullback.errors import ArgumentError
+from pullback.gpu.driver import cupy
+from pullback.gpu.kernels import nvrtc
+from pullback.gpu.kernels.launch import STATUS, Launch, encode, encode_all, struct_code
+
+if TYPE_CHECKING:
+    from pullback.gpu.engine import CudaEngine
+
+_STATIC_SHARED, _MAX_DYNAMIC_SHARED = 1, 8  # of CUfunction_attribute
+
+
+class Function:
+    """A kernel that is loaded on the device."""
+
+    def __init__(self, engine: CudaEngine, cubin: nvrtc.Cubin) -> None:
+        driver = cupy().cuda.driver
+        module = driver.moduleLoadData(cubin.image)
+        engine.release_with(self, partial(driver.moduleUnload, module))
+        self.handle: int = driver.moduleGetFunction(module, cubin.symbol)
+        self.parameters = cubin.parameters
+        self.max_shared = engine.shared_memory - driver.funcGetAttribute(_STATIC_SHARED, self.handle)
+        driver.funcSetAttribute(self.handle, _MAX_DYNAMIC_SHARED, self.max_shared)
+
+
+class Launcher:
+    """Binds launches to one engine's stream, and keeps their kernels loaded."""
+
+    def __init__(self, engine: CudaEngine) -> None:
+        self._engine = engine
+        self._functions: BoundedCache[tuple[str, str], Function] = BoundedCache(1024)
+
+    def load(self, source: str, name: str) -> Function:
+        """The kernel, once it has compiled."""
+        function = self._functions.get((source, name))
+        if function is None:
+            cubin = nvrtc.start(source, name, self._engine.architecture).result()
+            function = self._functions.put((source, name), Function(self._engine, cubin))
+        return function
+
+    def bind(self, launch: Launch, ignored: int = 0) -> Callable[..., None]:
+        """A function of the launch's `...` arguments, and of `ignored` addresses after them."""
+        engine, shared, stream = self._engine, launch.shared, self._engine.stream
+        grid_x, grid_y, grid_z, block_x, block_y, block_z = launch.dimensions()
+        launch_kernel = cupy().cuda.driver.launchKernel
+        if (launch.source, launch.name) not in self._functions:
+            nvrtc.start(launch.source, launch.name, engine.architecture)
+        handle = table = 0
+        pack: Any = None
+        held: object = None  # what `handle` and `table` point into
+
+        def run(*args: Any) -> None:
+            nonlocal handle, table, pack, held
+            if not handle:  # waiting for the compiler only now lets a program's kernels compile together
+                function = self.load(launch.source, launch.name)
+                pack, pointers = self._prepare(launch, function, ignored)
+                handle, table, held = function.handle, ctypes.addressof(pointers), (function, pointers)
+            pack(*args)
+            launch_kernel(handle, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, stream, table, 0)
+
+        return run
+
+    def _prepare(self, launch: Launch, function: Function, ignored: int) -> tuple[Callable[..., None], Any]:
+        """What writes a call's arguments, and the driver's table of pointers to all the arguments."""
+        if launch.shared > function.max_shared:
+            raise ArgumentError(
+                f"{launch.name}: {launch.shared} bytes of shared memory were asked for; "
+                f"this device has {function.max_shared} left for a block"
+            )
+        fixed = encode_all(launch.name, function.parameters, [self._resolve(arg) for arg in launch.args])
+        varying = [parameter for parameter, data in zip(function.parameters, fixed) if data is None]
+        codes = [*map(struct_code, varying), *"Q" * ignored]
+        layout = struct.Struct("=" + "".join(codes))
+
+        # The varying arguments come first and side by side, so that one call writes them all.
+        content = b"".join([bytes(layout.size), *filter(None, fixed)])
+        buffer = ctypes.create_string_buffer(content)
+        base = ctypes.addressof(buffer)
+        of_varying = itertools.accumulate((struct.calcsize(code) for code in codes), initial=base)
+        of_fixed = itertools.accumulate(map(len, filter(None, fixed)), initial=base + layout.size)
+        addresses = [next(of_varying if data is None else of_fixed) for data in fixed]
+        pointers = (ctypes.c_void_p * len(addresses))(*addresses)
+
+        pack = partial(layout.pack_into, buffer, 0)
+        complexes = [(i, p) for i, p in enumerate(varying) if p.kind == "c" and not p.pointer]
+        if not complexes:
+            return pack, pointers
+
+        def pack_complex(*args: Any) -> None:
+            values = list(args)
+            for position, parameter in complexes:
+                values[position] = encode(parameter, values[position])
+            pack(*values)
+
+        return pack_complex, pointers
+
+    def _resolve(self, arg: Any) -> Any:
+        if isinstance(arg, Failure):
+            return self._engine.failure_code(arg)
+        return self._engine.status if arg is STATUS else arg

@@ -1,0 +1,65 @@
+"""Finds NVIDIA's shared libraries and the packages that bind them. A failure is never remembered."""
+
+import contextlib
+import ctypes
+import importlib
+import os
+from typing import Any
+
+from pullback.errors import BackendUnavailableError
+
+INSTALL = "install it with pip install 'pullback[cuda13]', or 'pullback[cuda12]' for a driver older than 580"
+
+# The libraries whose path the user may choose, each with a symbol that tells it from any other file.
+OVERRIDABLE = {"cublas": "cublasCreate_v2", "cusolver": "cusolverDnCreate", "cufft": "cufftCreate"}
+
+
+def require(module: str, purpose: str) -> Any:
+    """Imports an optional module, or says what to install."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise BackendUnavailableError(
+            f"{purpose} needs {module}, which did not import ({str(error).strip()}); {INSTALL}"
+        ) from error
+
+
+def locate(name: str) -> str:
+    """Loads a library such as `"cublas"` or `"nvrtc"` into the process, and gives its path."""
+    if path := _load_override(name):
+        return path
+    pathfinder = require("cuda.pathfinder", f"loading {name}")
+    try:
+        return str(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
+    except (RuntimeError, OSError) as error:
+        remedy = f"{INSTALL}, or set {_variable(name)} to its path" if name in OVERRIDABLE else INSTALL
+        raise BackendUnavailableError(
+            f"{name} is not in NVIDIA's wheels, the system's library path or CUDA_HOME; {remedy}.\n{error}"
+        ) from error
+
+
+def bindings(name: str, module: str) -> Any:
+    """The module of `nvmath.bindings` that calls the library `name`."""
+    # nvmath loads every library when it is imported, and keeps whichever copy is loaded already.
+    for other in OVERRIDABLE:
+        with contextlib.suppress(BackendUnavailableError):
+            _load_override(other)
+    locate(name)
+    return require(f"nvmath.bindings.{module}", name)
+
+
+def _variable(name: str) -> str:
+    return f"PULLBACK_{name.upper()}_PATH"
+
+
+def _load_override(name: str) -> str | None:
+    path = os.environ.get(_variable(name)) if name in OVERRIDABLE else None
+    if path:
+        try:
+            getattr(ctypes.CDLL(path), OVERRIDABLE[name])
+        except (OSError, AttributeError) as error:
+            raise BackendUnavailableError(
+                f"{name} did not load from {_variable(name)}={path} ({error}); "
+                "set the variable to the library's file, or unset it"
+            ) from error
+    return path

@@ -1,0 +1,83 @@
+"""Operator-level automatic differentiation on NumPy (CPU) and CuPy (CUDA)."""
+
+__version__ = "0.1.0"
+
+# The array namespace comes first: `Tensor`'s methods refer to it while it loads.
+from pullback import arrays as _arrays  # isort: skip
+from pullback import errors as _errors
+from pullback import extend, gpu, tree
+from pullback.arrays import *
+from pullback.core.devices import default_device, synchronize
+from pullback.core.dtypes import bool_ as bool
+from pullback.core.dtypes import (
+    complex64,
+    complex128,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from pullback.core.engine import BackendKind
+from pullback.core.failure import on_error
+from pullback.core.program import Program
+from pullback.core.registry import capabilities
+from pullback.core.tensor import Tensor
+from pullback.cpu.engine import CpuEngine
+from pullback.errors import *
+from pullback.gpu.ops import implement_core as _implement_core
+from pullback.ops import core as _core
+from pullback.transforms.batching import vmap
+from pullback.transforms.forward import jvp
+from pullback.transforms.jit import jit, make_program, prepare
+from pullback.transforms.reverse import grad, no_grad, value_and_grad, vjp
+
+__all__ = [
+    "BackendKind",
+    "CpuEngine",
+    "Program",
+    "Tensor",
+    "bool",
+    "capabilities",
+    "complex64",
+    "complex128",
+    "default_device",
+    "extend",
+    "float32",
+    "float64",
+    "gpu",
+    "grad",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "jit",
+    "jvp",
+    "make_program",
+    "no_grad",
+    "on_error",
+    "prepare",
+    "synchronize",
+    "tree",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+]
+__all__ += _arrays.__all__
+__all__ += _errors.__all__
+
+_cpu = CpuEngine()
+extend.registry.add_backend(BackendKind.CPU, lambda index: _cpu)
+extend.registry.add_backend(BackendKind.CUDA, extend.lazy("pullback.gpu.engine:open_device"))
+_implement_core(_core)
+for _family in (_core,):
+    extend.register(_family)

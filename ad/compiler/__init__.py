@@ -1,0 +1,1 @@
+"""From a program to the steps that an engine runs: simplify, decompose, fuse, plan memory."""

@@ -1,0 +1,14 @@
+"""The compiler's passes, in order."""
+
+from __future__ import annotations
+
+from pullback.compiler.simplify import simplify
+from pullback.core.engine import BackendKind
+from pullback.core.program import Program
+
+
+def schedule(
+    program: Program, backend: BackendKind, scalars: frozenset[int] = frozenset(), *, fusing: bool = True
+) -> Program:
+    """An equal program of ops that `backend` has plans for, and of reshapes."""
+    return simplify(program, backend)

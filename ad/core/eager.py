@@ -1,0 +1,84 @@
+"""Running an op at once, through a plan that is cached per signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from pullback.core.caching import BoundedCache, exact_key
+from pullback.core.devices import common_engine, resolve
+from pullback.core.engine import Engine
+from pullback.core.primitive import AnyOp, Params
+from pullback.core.program import Equation, Program, Var
+from pullback.core.spec import Spec
+from pullback.core.state import State, state
+from pullback.core.tensor import Tensor, Trace
+from pullback.errors import DTypeError
+
+_Plan = tuple[Callable[..., Sequence[Any]], tuple[Spec, ...], Engine | None]
+_plans: BoundedCache[Hashable, _Plan] = BoundedCache(8192)
+_compiled: BoundedCache[Hashable, _Plan] = BoundedCache(256)  # these hold whole programs
+
+
+class EagerTrace(Trace):
+    """The lowest trace: it computes."""
+
+    def __init__(self) -> None:
+        self.level = 0
+
+    def process(self, op: AnyOp, operands: Sequence[Tensor], params: Params) -> Any:
+        parts: list[Hashable] = [op, state.engine]
+        inputs = []
+        for operand in operands:
+            parts += operand.spec, operand.engine
+            inputs.append(operand.data)
+        if params:
+            parts.append(exact_key(params))
+        key, cache = tuple(parts), _compiled if op.compiled else _plans
+        try:
+            plan = cache.get(key)
+        except TypeError as error:
+            raise DTypeError(
+                f"{op.name}: parameters must be hashable; use tuples, not lists ({error})"
+            ) from None
+        run, specs, engine = plan or cache.put(key, _plan(op, operands, params))
+        if op.multiple:
+            return tuple([Tensor(data, spec, engine) for data, spec in zip(run(*inputs), specs)])
+        return Tensor(run(*inputs)[0], specs[0], engine)
+
+
+def _plan(op: AnyOp, operands: Sequence[Tensor], params: Params) -> _Plan:
+    engine = common_engine(op.name, operands)
+    specs = op.infer([x.spec for x in operands], params)
+    # Arithmetic among Python scalars stays on the host, and its result still goes anywhere.
+    unplaced = not (engine or op.compiled or any(x.ndim for x in (*operands, *specs))) and bool(operands)
+    engine = engine or resolve("cpu" if unplaced else None)
+    inputs, outputs = tuple(Var(x.spec) for x in operands), tuple(map(Var, specs))
+    program = Program(inputs, {}, (Equation(op, inputs, outputs, params),), outputs)
+    on_host = frozenset(i for i, x in enumerate(operands) if x.engine is None)
+    scalars = frozenset() if op.compiled else frozenset(i for i in on_host if not operands[i].ndim)
+    run = engine.compile(program).run if op.compiled else engine.plan(program, scalars)
+    if uploads := on_host - scalars:
+        upload, inner = engine.upload, run
+
+        def run(*data: Any) -> Sequence[Any]:
+            return inner(*[upload(d) if i in uploads else d for i, d in enumerate(data)])
+
+    return run, specs, None if unplaced else engine
+
+
+EAGER = State.trace = Tensor.trace = EagerTrace()
+
+
+def is_eager(tensors: Sequence[Tensor]) -> bool:
+    """Whether an op on `tensors` would simply be computed."""
+    for tensor in tensors:
+        if tensor.trace is not EAGER:
+            return False
+    return state.trace is EAGER
+
+
+def forget_plans() -> None:
+    """Drop every cached plan, with the device memory that it holds."""
+    _plans.clear()
+    _compiled.clear()

@@ -1,0 +1,84 @@
+"""What the core asks of a backend."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from pullback.core.dtypes import Array
+    from pullback.core.program import Program
+    from pullback.core.spec import Spec
+
+Data: TypeAlias = Any  # an engine's own storage for one tensor: a NumPy array, or a device buffer
+
+
+class BackendKind(enum.Enum):
+    """The kinds of engine. Every registered op says what it does on each."""
+
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+class Executable(ABC):
+    """A program made ready for one engine."""
+
+    @abstractmethod
+    def run(self, *inputs: Data) -> Sequence[Data]:
+        """The program's outputs. Nothing writes to them, or to the inputs, afterwards."""
+
+    @abstractmethod
+    def explain(self) -> str:
+        """The steps, and the peak memory, as text."""
+
+    @abstractmethod
+    def profile(self, *inputs: Data) -> list[tuple[str, float]]:
+        """Run once, and give each step's label and its time in seconds."""
+
+
+class Engine(ABC):
+    """A device, with the resources to hold tensors and run programs on it."""
+
+    kind: BackendKind
+    name: str
+
+    @abstractmethod
+    def upload(self, array: Array) -> Data:
+        """Storage with the values of a host array that nobody will write to."""
+
+    @abstractmethod
+    def download(self, data: Data, spec: Spec) -> Array:
+        """The values on the host. Raises any failure that the device has recorded."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for queued work, and raise any failure that it recorded."""
+
+    @abstractmethod
+    def plan(self, program: Program, scalars: frozenset[int]) -> Callable[..., Sequence[Data]]:
+        """What runs the short program of one eager op. The inputs in `scalars` come as 0-d host arrays."""
+
+    @abstractmethod
+    def compile(self, program: Program, scalars: frozenset[int] = frozenset()) -> Executable:
+        """Prepare a program that will run many times."""
+
+    @abstractmethod
+    def to_dlpack(self, data: Data, spec: Spec, **options: Any) -> Any:
+        """A DLPack capsule; `options` are those of `__dlpack__`."""
+
+    @abstractmethod
+    def from_dlpack(self, source: Any, copy: bool | None) -> tuple[Data, Spec]:
+        """Storage with the values of another library's array that lives on this device."""
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, str) and other == self.name)
+
+    __hash__ = object.__hash__
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"

@@ -1,0 +1,186 @@
+"""The one kind of op, and the rules that it may carry.
+
+Operands are positional tensors; parameters are hashable and passed by keyword. A rule sees shapes,
+dtypes and parameters, never values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
+
+from pullback.core import dtypes as dt
+from pullback.core.engine import BackendKind
+from pullback.core.registry import Cell
+from pullback.core.spec import Spec
+from pullback.core.state import state
+from pullback.errors import DTypeError, MissingRuleError
+
+if TYPE_CHECKING:
+    from pullback.core.tensor import Tensor
+
+Rule: TypeAlias = Callable[..., Any]
+Params: TypeAlias = dict[str, Any]
+R = TypeVar("R")
+F = TypeVar("F", bound=Rule)
+
+
+class Unbatched(NamedTuple):
+    """Marks a result of a batching rule that has no batch axis."""
+
+    value: Tensor
+
+
+class Op(Generic[R]):
+    """What `Primitive` and `MultiPrimitive` share.
+
+    `dtypes` are those that the op is defined for, as the capability table lists them. With
+    `core_ranks`, one per operand, the op maps over leading axes that all operands share, which gives
+    it a batching rule. A `compiled` op holds programs, which are compiled even when it is called eagerly.
+    """
+
+    multiple: ClassVar[bool]
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        dtypes: Sequence[dt.DType] = dt.ALL,
+        core_ranks: Sequence[int] | None = None,
+        compiled: bool = False,
+    ) -> None:
+        self.name, self.dtypes = name, tuple(map(dt.as_dtype, dtypes))
+        self.core_ranks, self.compiled = core_ranks, compiled
+        self.infer_rule: Rule | None = None
+        self.jvp_rule: Rule | None = None
+        self.joint_jvp_rule: Rule | None = None
+        self.vjp_rule: Rule | None = None
+        self.batch_rule: Rule | None = None
+        self.decomposition: Rule | None = None
+        self.transpose_rules: dict[int | range, Rule] = {}
+        self.rewrites: list[Rule] = []
+
+    def __call__(self, *operands: Tensor, **params: Any) -> R:
+        trace = state.trace
+        try:
+            for operand in operands:
+                if operand.trace.level > trace.level:
+                    trace = operand.trace
+        except AttributeError:
+            kind = type(operand).__name__
+            raise DTypeError(
+                f"{self.name}: operands must be tensors; convert the {kind} with asarray"
+            ) from None
+        return trace.process(self, operands, params)  # type: ignore[no-any-return]
+
+    def def_infer(self, rule: F) -> F:
+        """`rule(*specs, **params)` checks the operands and returns the spec of each result."""
+        self.infer_rule = rule
+        return rule
+
+    def def_jvp(self, rule: F) -> F:
+        """`rule(tangents, result, *operands, **params)` returns the tangent of each result.
+
+        An absent tangent is None, in and out. Reverse mode is derived by transposing this rule, so it
+        must apply only ops with transpose rules to the tangents.
+        """
+        self.jvp_rule = rule
+        return rule
+
+    def def_joint_jvp(self, rule: F) -> F:
+        """`rule(tangents, *operands, **params)` returns `(result, tangent)`, computed together.
+
+        For ops that hold programs. Reverse mode is not derived from it: give a vjp rule too.
+        """
+        self.joint_jvp_rule = rule
+        return rule
+
+    def def_transpose(self, arg: int | range = range(1 << 30)) -> Callable[[F], F]:
+        """Say that the op is linear, and give its adjoint under `Re <a, b>`.
+
+        `rule(cotangent, *operands, **params)` gets each linear operand as its `Spec`. If `arg` is an
+        index, the op is linear in that operand and the rule returns its cotangent. If it is a range
+        (by default, all), the op is linear in those operands jointly and the rule returns one
+        cotangent per operand. A cotangent that is too large by broadcasting is summed back. No jvp
+        rule is needed for the operands that transpose rules cover.
+        """
+
+        def declare(rule: F) -> F:
+            self.transpose_rules[arg] = rule
+            return rule
+
+        return declare
+
+    def def_vjp(self, rule: F) -> F:
+        """Give reverse mode directly: `rule(active, *operands, **params)` returns `(result, pull)`.
+
+        `active` has a bool per operand. `pull(cotangent)` returns one cotangent per operand.
+        """
+        self.vjp_rule = rule
+        return rule
+
+    def def_batch(self, rule: F) -> F:
+        """`rule(batched, *operands, **params)` returns the results with the batch as their first axis.
+
+        `batched` has a bool per operand, true for those whose first axis is the batch.
+        """
+        self.batch_rule = rule
+        return rule
+
+    def def_decomposition(self, rule: F) -> F:
+        """`rule(*operands, **params)` computes the op from others. It fills in for any absent rule."""
+        self.decomposition = rule
+        return rule
+
+    def def_rewrite(self, rule: F) -> F:
+        """`rule(*operands, **params)` returns a cheaper equal result, or None, when a program is simplified."""
+        self.rewrites.append(rule)
+        return rule
+
+    def infer(self, specs: Sequence[Spec], params: Params) -> tuple[Spec, ...]:
+        """The specs of the results."""
+        if self.infer_rule:
+            return self.unpack(self.infer_rule(*specs, **params))
+        from pullback.core.staging import stage
+
+        rule = self.require(self.decomposition, "inference")
+        return stage(lambda *xs: self.unpack(rule(*xs, **params)), specs)[0].output_specs
+
+    @property
+    def can_infer(self) -> bool:
+        return bool(self.infer_rule or self.decomposition)
+
+    def builtin_cell(self, backend: BackendKind) -> Cell:
+        """What the op's own declaration says of `backend`, before its family adds to it."""
+        return Cell()
+
+    def require(self, rule: Rule | None, kind: str) -> Rule:
+        if rule is None:
+            raise MissingRuleError(f"{self.name} has no {kind} rule; declare one, or give it a decomposition")
+        return rule
+
+    def unpack(self, result: Any) -> tuple[Any, ...]:
+        """What the op or one of its rules returns, as a tuple."""
+        return tuple(result) if self.multiple else (result,)
+
+    def pack(self, results: Sequence[Any]) -> Any:
+        """The inverse of `unpack`."""
+        return tuple(results) if self.multiple else results[0]
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Primitive(Op["Tensor"]):
+    """An op with one result."""
+
+    multiple = False
+
+
+class MultiPrimitive(Op[tuple["Tensor", ...]]):
+    """An op with a tuple of results. Its rules take and return tuples where a `Primitive`'s have one value."""
+
+    multiple = True
+
+
+AnyOp: TypeAlias = Op[Any]

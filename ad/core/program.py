@@ -1,0 +1,175 @@
+"""Programs: straight-line, device-free lists of ops."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from pullback.core.caching import exact_key
+from pullback.core.devices import following
+from pullback.core.dtypes import Array
+from pullback.core.primitive import AnyOp, Params
+from pullback.core.spec import Spec
+from pullback.core.tensor import Tensor
+from pullback.errors import TracerError
+
+
+class Var:
+    """A value that a program takes or computes."""
+
+    __slots__ = ("spec",)
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+
+class Literal:
+    """A scalar that is written into a program. `value` is a 0-d array."""
+
+    __slots__ = ("key", "spec", "value")
+
+    def __init__(self, value: Array, spec: Spec) -> None:
+        self.value, self.spec, self.key = value, spec, (spec, value.tobytes())
+
+
+Atom: TypeAlias = Var | Literal
+
+
+class Equation(NamedTuple):
+    op: AnyOp
+    inputs: tuple[Atom, ...]
+    outputs: tuple[Var, ...]
+    params: Params
+
+
+class Program:
+    """Equations from inputs and host constants to outputs. Programs that compute alike are equal."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Var],
+        constants: Mapping[Var, Array],
+        equations: Sequence[Equation],
+        outputs: Sequence[Atom],
+    ) -> None:
+        self.inputs, self.constants = tuple(inputs), constants
+        self.equations, self.outputs = tuple(equations), tuple(outputs)
+
+    @property
+    def input_specs(self) -> tuple[Spec, ...]:
+        return tuple(var.spec for var in self.inputs)
+
+    @property
+    def output_specs(self) -> tuple[Spec, ...]:
+        return tuple(atom.spec for atom in self.outputs)
+
+    def evaluate(self, *inputs: Tensor, apply: Callable[..., Sequence[Tensor]] | None = None) -> list[Tensor]:
+        """Apply the equations one by one, under whatever traces are active.
+
+        `apply(equation, operands)`, if given, stands in for calling each op.
+        """
+        values: dict[Atom, Tensor] = dict(zip(self.inputs, inputs, strict=True))
+        values.update((var, Tensor(array, var.spec, None)) for var, array in self.constants.items())
+
+        def read(atom: Atom) -> Tensor:
+            return Tensor(atom.value, atom.spec, None) if isinstance(atom, Literal) else values[atom]
+
+        with following(inputs):
+            for equation, dead in zip(self.equations, self.last_uses):
+                op, operands = equation.op, [read(atom) for atom in equation.inputs]
+                results = apply(equation, operands) if apply else op.unpack(op(*operands, **equation.params))
+                values.update(zip(equation.outputs, results))
+                for var in dead:
+                    del values[var]
+        return [read(atom) for atom in self.outputs]
+
+    @cached_property
+    def last_uses(self) -> list[list[Var]]:
+        """For each equation, the variables that nothing after it needs."""
+        needed, dead = set(self.outputs), []
+        for equation in reversed(self.equations):
+            atoms = dict.fromkeys((*equation.inputs, *equation.outputs))
+            dead.append([atom for atom in atoms if isinstance(atom, Var) and atom not in needed])
+            needed.update(atoms)
+        return dead[::-1]
+
+    def pruned(self, keep: Sequence[bool] | None = None) -> Program:
+        """Without the equations that no output needs. `keep`, if given, selects the outputs."""
+        outputs = self.outputs if keep is None else [a for a, k in zip(self.outputs, keep, strict=True) if k]
+        needed, equations = set(outputs), []
+        for equation in reversed(self.equations):
+            if not needed.isdisjoint(equation.outputs):
+                equations.append(equation)
+                needed.update(equation.inputs)
+        constants = {var: array for var, array in self.constants.items() if var in needed}
+        return Program(self.inputs, constants, equations[::-1], outputs)
+
+    def closed_over(self, captured: Sequence[Tensor]) -> Program:
+        """With the first inputs made constants. They are plain tensors that some op's rule captured."""
+        constants = dict(self.constants)
+        for var, x in zip(self.inputs, captured):
+            if x.trace.level or x.engine is None:
+                raise TracerError(
+                    "a rule inside jit, scan, cond or checkpoint used a traced tensor from outside; pass "
+                    "that tensor as an argument of the function that has the rule"
+                )
+            constants[var] = x.engine.download(x.data, x.spec)
+        return Program(self.inputs[len(captured) :], constants, self.equations, self.outputs)
+
+    def used_inputs(self) -> list[bool]:
+        """For each input, whether an equation or an output reads it."""
+        read = set(self.outputs).union(*(equation.inputs for equation in self.equations))
+        return [var in read for var in self.inputs]
+
+    def variables(self) -> Iterator[Var]:
+        """Every variable, in order of definition."""
+        yield from self.inputs
+        yield from self.constants
+        for equation in self.equations:
+            yield from equation.outputs
+
+    @cached_property
+    def _key(self) -> Hashable:
+        numbers = {var: number for number, var in enumerate(self.variables())}
+
+        def named(atoms: Sequence[Atom]) -> Hashable:
+            return tuple([atom.key if isinstance(atom, Literal) else numbers[atom] for atom in atoms])
+
+        digests = [hashlib.sha256(np.ascontiguousarray(a).data).digest() for a in self.constants.values()]
+        equations = [(e.op, named(e.inputs), exact_key(e.params)) for e in self.equations]
+        specs = [var.spec for var in (*self.inputs, *self.constants)]
+        return tuple(specs), tuple(digests), tuple(equations), named(self.outputs)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Program) and self._key == other._key)
+
+    def __repr__(self) -> str:
+        numbers = {var: number for number, var in enumerate(self.variables())}
+
+        def name(atom: Atom) -> str:
+            return str(atom.value) if isinstance(atom, Literal) else f"v{numbers[atom]}"
+
+        def typed(variables: Sequence[Var]) -> str:
+            return ", ".join(f"{name(var)}: {var.spec}" for var in variables)
+
+        lines = [f"{typed([var])} = constant" for var in self.constants]
+        for op, inputs, outputs, params in self.equations:
+            arguments = [*map(name, inputs), *(f"{key}={_show(value)}" for key, value in params.items())]
+            lines.append(f"{typed(outputs)} = {op.name}({', '.join(arguments)})")
+        lines.append(f"return {', '.join(map(name, self.outputs))}")
+        return "\n".join([f"program({typed(self.inputs)}):", *lines]).replace("\n", "\n  ")
+
+
+def _show(value: Any) -> str:
+    return str(value) if isinstance(value, np.dtype) else getattr(value, "__name__", None) or repr(value)

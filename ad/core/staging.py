@@ -1,0 +1,114 @@
+"""Recording ops into a program, in place of running them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from pullback.core.caching import BoundedCache, exact_key
+from pullback.core.failure import user_line
+from pullback.core.primitive import AnyOp, Params
+from pullback.core.program import Atom, Equation, Literal, Program, Var
+from pullback.core.spec import Spec
+from pullback.core.state import setting, state
+from pullback.core.tensor import Tensor, Trace, Tracer
+from pullback.errors import DTypeError, TracerError
+
+_inferred: BoundedCache[Hashable, tuple[Spec, ...]] = BoundedCache(8192)
+
+
+class Staged(Tracer):
+    """A variable of the program that is being recorded. It has no value."""
+
+    __slots__ = ("var",)
+
+    def __init__(self, trace: StagingTrace, var: Var) -> None:
+        self.trace, self.spec, self.engine, self.weak = trace, var.spec, trace.engine, False
+        self.var = var
+
+    def concrete(self, use: str) -> Tensor:
+        raise TracerError(
+            f"{user_line()}: {use} needs the value of a {self.spec} that is being staged (by jit, scan, "
+            "while_loop, cond or checkpoint) and has none yet. Use pb.where, pb.cond or pb.while_loop for "
+            "branches, masks and loops, or make the argument static with static_argnums"
+        )
+
+
+class StagingTrace(Trace):
+    """Records every op of its thread while it is innermost, even one on concrete tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.engine = state.engine
+        self.equations: list[Equation] = []
+        self._outside: dict[int, tuple[Var, Tensor]] = {}
+
+    def atom(self, tensor: Tensor) -> Atom:
+        """How the program refers to `tensor`."""
+        if isinstance(tensor, Staged) and tensor.trace is self:
+            return tensor.var
+        tensor.trace.check_open()
+        if is_literal(tensor):
+            return Literal(tensor.data, tensor.spec)
+        key = id(tensor if isinstance(tensor, Tracer) else tensor.data)
+        if key in self._outside and self._outside[key][0].spec is not tensor.spec:
+            key = id(tensor)  # a reshape shares its storage
+        return self._outside.setdefault(key, (Var(tensor.spec), tensor))[0]
+
+    def infer(self, op: AnyOp, operands: Sequence[Tensor], params: Params) -> tuple[Spec, ...]:
+        specs = [x.spec for x in operands]
+        key = (op, exact_key(params), *specs)
+        try:
+            results = _inferred.get(key)
+        except TypeError as error:
+            raise DTypeError(
+                f"{op.name}: parameters must be hashable; use tuples, not lists ({error})"
+            ) from None
+        if results is None:
+            results = op.infer(specs, params)
+            if not op.compiled:  # the key would keep its programs alive
+                _inferred.put(key, results)
+        return results
+
+    def process(self, op: AnyOp, operands: Sequence[Tensor], params: Params) -> Any:
+        self.check_open()
+        results = self.infer(op, operands, params)
+        equation = Equation(op, tuple(map(self.atom, operands)), tuple(map(Var, results)), params)
+        self.equations.append(equation)
+        return op.pack([Staged(self, var) for var in equation.outputs])
+
+    def record(
+        self, f: Callable[..., Sequence[Tensor]], likes: Sequence[Spec | Tensor]
+    ) -> tuple[Program, list[Tensor]]:
+        """See `stage`."""
+        inputs = [Staged(self, Var(like if isinstance(like, Spec) else like.spec)) for like in likes]
+        for tracer, like in zip(inputs, likes):
+            tracer.weak = isinstance(like, Tensor) and like.weak
+        with self, setting("trace", self):
+            outputs = [self.atom(tensor) for tensor in f(*inputs)]
+        constants, captured = {}, {}
+        for var, tensor in self._outside.values():
+            if tensor.engine is None and not isinstance(tensor, Tracer):
+                constants[var] = tensor.data
+            else:
+                captured[var] = tensor
+        variables = [*captured, *(tracer.var for tracer in inputs)]
+        return Program(variables, constants, self.equations, outputs).pruned(), list(captured.values())
+
+
+def stage(f: Callable[..., Sequence[Tensor]], likes: Sequence[Spec | Tensor]) -> tuple[Program, list[Tensor]]:
+    """Record `f`, a function from tensors to a sequence of tensors, on inputs like `likes`.
+
+    Also returns the tensors that `f` captured from outside, traced or not. They are the program's
+    first inputs, before the ones that `likes` describes.
+    """
+    return StagingTrace().record(f, likes)
+
+
+def is_staging() -> bool:
+    return isinstance(state.trace, StagingTrace)
+
+
+def is_literal(tensor: Tensor) -> bool:
+    """Whether `tensor` is a known scalar that belongs to no device."""
+    return tensor.engine is None and not tensor.spec.ndim and not isinstance(tensor, Tracer)

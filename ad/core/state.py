@@ -1,0 +1,36 @@
+"""The settings that each thread holds for itself."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pullback.core.engine import Engine
+    from pullback.core.tensor import Trace
+
+
+class State(threading.local):
+    trace: Trace  # takes the ops that no operand's trace claims: the eager one, or the innermost staging
+    engine: Engine | None = None  # where new tensors go; None is the CPU
+    recording = True  # whether ops on `requires_grad` tensors are taped
+    on_error = "raise"
+
+
+state = State()
+
+
+class setting:
+    """A context in which one field of the thread's state has another value."""
+
+    __slots__ = ("_field", "_outer", "_value")
+
+    def __init__(self, field: str, value: Any) -> None:
+        self._field, self._value = field, value
+
+    def __enter__(self) -> None:
+        self._outer = getattr(state, self._field)
+        setattr(state, self._field, self._value)
+
+    def __exit__(self, *_: object) -> None:
+        setattr(state, self._field, self._outer)

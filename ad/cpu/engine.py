@@ -1,0 +1,53 @@
+"""The CPU engine. Its tensors hold NumPy arrays of any strides, which nothing writes to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from pullback.compiler.schedule import schedule
+from pullback.core.dtypes import Array
+from pullback.core.engine import BackendKind, Engine, Executable
+from pullback.core.program import Program
+from pullback.core.spec import Spec
+from pullback.cpu.interpreter import Interpreter
+
+
+class CpuEngine(Engine):
+    """The host. There is one: every call of this class gives the engine that `"cpu"` names."""
+
+    kind, name = BackendKind.CPU, "cpu"
+    _shared: ClassVar[CpuEngine]
+
+    def __new__(cls) -> CpuEngine:
+        return cls._shared
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CpuEngine, ()
+
+    def upload(self, array: Array) -> Array:
+        return array
+
+    def download(self, data: Array, spec: Spec) -> Array:
+        return data
+
+    def synchronize(self) -> None:
+        """CPU ops have finished when they return."""
+
+    def plan(self, program: Program, scalars: frozenset[int]) -> Callable[..., Sequence[Array]]:
+        return Interpreter(schedule(program, self.kind, fusing=False)).fastest()
+
+    def compile(self, program: Program, scalars: frozenset[int] = frozenset()) -> Executable:
+        return Interpreter(schedule(program, self.kind, fusing=False))
+
+    def to_dlpack(self, data: Array, spec: Spec, **options: Any) -> Any:
+        return data.__dlpack__(**options)
+
+    def from_dlpack(self, source: Any, copy: bool | None) -> tuple[Array, Spec]:
+        array = np.from_dlpack(source)
+        return array if copy is False else array.copy(), Spec(array.shape, array.dtype)
+
+
+CpuEngine._shared = object.__new__(CpuEngine)

@@ -1,0 +1,110 @@
+"""Running a program op by op, on NumPy arrays."""
+
+from __future__ import annotations
+
+import contextvars
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback.core.dtypes import Array
+from pullback.core.engine import BackendKind, Executable
+from pullback.core.program import Atom, Equation, Literal, Program
+from pullback.core.registry import registry
+from pullback.errors import OutOfMemoryError, PullbackError, ShapeError
+
+# NumPy keeps its floating-point error state in a context variable. Running in a copy of this context
+# silences it, as on CUDA, in a twentieth of the time that `np.errstate` takes.
+QUIET = contextvars.Context()
+QUIET.run(np.seterr, all="ignore")
+
+
+def plan_step(equation: Equation) -> Callable[..., Sequence[Array]]:
+    """The op's implementation, made to return a tuple of arrays that have the inferred specs."""
+    op, multiple = equation.op, equation.op.multiple
+    plan = op.require(registry.cell(op, BackendKind.CPU).plan, "CPU implementation")
+    run = plan(*(atom.spec for atom in equation.inputs), **equation.params)
+    specs = [var.spec for var in equation.outputs]
+    shape, dtype, ndarray = specs[0].shape, specs[0].dtype, np.ndarray
+
+    def step(*arrays: Array) -> Sequence[Array]:
+        try:
+            result = QUIET.copy().run(run, *arrays)
+        except MemoryError as error:
+            if isinstance(error, PullbackError):
+                raise
+            raise OutOfMemoryError(f"{op.name}: {error}; use smaller tensors, or pb.checkpoint") from None
+        if type(result) is ndarray and result.dtype is dtype and result.shape == shape and not multiple:
+            return (result,)
+        results = [np.asarray(y) for y in op.unpack(result)]
+        given = [(y.shape, y.dtype) for y in results]
+        if given != [(spec.shape, spec.dtype) for spec in specs]:
+            raise ShapeError(
+                f"{op.name}: its CPU implementation gave {given}, but its inference rule {specs}"
+            )
+        return results
+
+    return step
+
+
+class Interpreter(Executable):
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        slots: dict[Atom, int] = {var: i for i, var in enumerate(program.variables())}
+        self._blank: list[Any] = [*program.constants.values()]
+        self._blank += [None] * (len(slots) - len(program.inputs) - len(self._blank))
+
+        def find(atoms: Sequence[Atom]) -> list[int]:
+            for atom in atoms:
+                if isinstance(atom, Literal) and atom not in slots:
+                    slots[atom] = len(slots)
+                    self._blank.append(atom.value)
+            return [slots[atom] for atom in atoms]
+
+        self._steps = [
+            (plan_step(equation), find(equation.inputs), find(equation.outputs), find(dead))
+            for equation, dead in zip(program.equations, program.last_uses)
+        ]
+        self._outputs = find(program.outputs)
+
+    def fastest(self) -> Callable[..., Sequence[Array]]:
+        """`run`, or the only step if that is all there is to it."""
+        program = self._program
+        if [(e.inputs, e.outputs) for e in program.equations] == [(program.inputs, program.outputs)]:
+            return self._steps[0][0]
+        return self.run
+
+    def run(self, *inputs: Array, clock: list[float] | None = None) -> Sequence[Array]:
+        values = [*inputs, *self._blank]
+        for step, operands, results, dead in self._steps:
+            start = 0.0 if clock is None else time.perf_counter()
+            for slot, result in zip(results, step(*[values[i] for i in operands])):
+                values[slot] = result
+            for slot in dead:
+                values[slot] = None
+            if clock is not None:
+                clock.append(time.perf_counter() - start)
+        return [values[i] for i in self._outputs]
+
+    def _labels(self) -> list[str]:
+        return [
+            f"{e.op.name} -> {', '.join(str(var.spec) for var in e.outputs)}" for e in self._program.equations
+        ]
+
+    def explain(self) -> str:
+        live = peak = 0
+        given = {*self._program.inputs, *self._program.constants}
+        for equation, dead in zip(self._program.equations, self._program.last_uses):
+            live += sum(var.spec.nbytes for var in equation.outputs)
+            peak = max(peak, live)
+            live -= sum(var.spec.nbytes for var in dead if var not in given)
+        return "\n".join(
+            [*(f"library call {label}" for label in self._labels()), f"peak memory {peak} bytes"]
+        )
+
+    def profile(self, *inputs: Array) -> list[tuple[str, float]]:
+        clock: list[float] = []
+        self.run(*inputs, clock=clock)
+        return list(zip(self._labels(), clock))

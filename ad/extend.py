@@ -1,0 +1,56 @@
+"""What a family of ops is made from. The built-in families use nothing else."""
+
+from pullback.arrays.elementwise import divide_tangent, multiply_tangent
+from pullback.arrays.promotion import as_axes, as_axis, as_shape, operand, promote
+from pullback.compiler.simplify import constant, source
+from pullback.core.caching import BoundedCache
+from pullback.core.dtypes import ALL, COMPLEX, FLOAT, INEXACT, INTEGER, NUMBER, REAL, complex_of, real_of
+from pullback.core.engine import BackendKind
+from pullback.core.failure import Failure
+from pullback.core.primitive import MultiPrimitive, Primitive, Unbatched
+from pullback.core.registry import Family, lazy, register, registry
+from pullback.core.spec import Spec, broadcast_shapes
+from pullback.core.staging import is_staging
+from pullback.ops.contract import contract
+from pullback.ops.elementwise import add_tangents, elementwise
+from pullback.ops.guard import guard
+from pullback.ops.views import batch_all
+
+__all__ = [
+    "ALL",
+    "COMPLEX",
+    "FLOAT",
+    "INEXACT",
+    "INTEGER",
+    "NUMBER",
+    "REAL",
+    "BackendKind",
+    "BoundedCache",
+    "Failure",
+    "Family",
+    "MultiPrimitive",
+    "Primitive",
+    "Spec",
+    "Unbatched",
+    "add_tangents",
+    "as_axes",
+    "as_axis",
+    "as_shape",
+    "batch_all",
+    "broadcast_shapes",
+    "complex_of",
+    "constant",
+    "contract",
+    "divide_tangent",
+    "elementwise",
+    "guard",
+    "is_staging",
+    "lazy",
+    "multiply_tangent",
+    "operand",
+    "promote",
+    "real_of",
+    "register",
+    "registry",
+    "source",
+]

@@ -1,0 +1,5 @@
+"""The core's primitives. They take canonical operands; `pullback.arrays` promotes and validates."""
+
+from pullback.core.registry import Family
+
+core = Family("core")

@@ -1,0 +1,64 @@
+"""Failures that depend on values, as an elementwise op: it fuses, batches and never waits for a device."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pullback.core.dtypes import ALL, Array, bool_, int64
+from pullback.core.failure import Failure
+from pullback.core.state import state
+from pullback.core.tensor import Tensor
+from pullback.ops import core, scalar, views
+from pullback.ops.elementwise import elementwise
+
+
+def poison(dtype: np.dtype[Any]) -> Any:
+    """What stands in for a value that failed."""
+    return {"f": math.nan, "c": complex(math.nan, math.nan)}.get(dtype.kind, 0)
+
+
+def _numpy(x: Array, bad: Array, detail: Array, *, failure: Failure) -> Array:
+    shape = x.shape if bad.size == detail.size == 1 and x.ndim >= max(bad.ndim, detail.ndim) else None
+    if shape is not None and not bad:
+        return x
+    x, bad, detail = np.broadcast_arrays(x, bad, detail)
+    if not bad.any():
+        return x
+    if failure.is_warning or state.on_error != "nan":
+        failure.report(int(detail[bad][0]))
+    return x if failure.is_warning else np.where(bad, poison(x.dtype), x).astype(x.dtype)
+
+
+def _parts(z: Tensor, bad: Tensor, detail: Tensor, *, failure: Failure) -> Tensor:
+    return scalar.complex(*(guard_op(part, bad, detail, failure=failure) for part in (z.real, z.imag)))
+
+
+# The compiler turns this op into a node of its own, so the templates are only marks that it fuses.
+guard_op = core.add(
+    elementwise(
+        "guard",
+        dtypes=ALL,
+        numpy=_numpy,
+        cuda="-",
+        cpu="-",
+        complex=_parts,
+        operand_dtypes={1: bool_, 2: int64},
+    )
+)
+guard_op.def_transpose(0)(lambda ct, x, bad, detail, *, failure: guard_op(ct, bad, detail, failure=failure))
+
+
+def guard(x: Tensor, bad: Tensor, failure: Failure, detail: Tensor | None = None) -> Tensor:
+    """`x`, after reporting `failure` if any element of `bad` is true. The two broadcast.
+
+    `detail` is the integer that the message shows; by default, the flat index into `bad`. Where an
+    error is deferred or turned off, failed elements are NaN, or 0 if they are not floats. Derivatives
+    of the result are guarded too. A guard whose result nothing uses is dropped from a program.
+    """
+    if detail is None:
+        index = views.reshaped(views.iota(size=bad.size), bad.shape) if bad.size > 1 else None
+        detail = views.literal(0, int64) if index is None else index
+    return guard_op(x, bad, detail.astype(int64), failure=failure)

@@ -1,0 +1,321 @@
+"""The table of elementwise ops. In a partial, `y` is the op's result.
+
+In a CUDA template, `{U}` is an unsigned type at least as wide as `{T}`, in which overflow is defined,
+and `{R}` is the type of the result.
+"""
+
+from __future__ import annotations
+
+import builtins
+import math
+from typing import Any
+
+import numpy as np
+
+from pullback.core.dtypes import (
+    ALL,
+    BOOL,
+    COMPLEX,
+    FLOAT,
+    INEXACT,
+    INTEGER,
+    NUMBER,
+    ORDERED,
+    REAL,
+    Array,
+    bool_,
+    complex_of,
+    real_of,
+)
+from pullback.core.primitive import Rule
+from pullback.core.tensor import Tensor
+from pullback.ops import core, expansions, pairs
+from pullback.ops.elementwise import Elementwise, add_tangents, elementwise
+from pullback.ops.views import literal
+
+Tangents = tuple[Tensor | None, ...]
+
+
+def _op(name: str, dtypes: Any = INEXACT, **entry: Any) -> Elementwise:
+    """An entry. NumPy's, CUDA's and `pairs`' functions of the same name are the defaults."""
+    entry.setdefault("numpy", getattr(np, name, None))
+    if "expand" not in entry:
+        operands = ", ".join(f"{{{i}}}" for i in range(getattr(entry["numpy"], "nin", 1)))
+        entry.setdefault("cuda", f"{name}({operands})")
+    entry.setdefault("complex", getattr(pairs, name, None))
+    return core.add(elementwise(name, dtypes=dtypes, **entry))
+
+
+def _test(name: str, dtypes: Any, **entry: Any) -> Elementwise:
+    return _op(name, dtypes, result=lambda _: bool_, **entry)
+
+
+def _wrapping(sign: str, boolean: str = "") -> dict[str, str]:
+    return {"f": f"{{0}} {sign} {{1}}", "i u": f"({{U}}){{0}} {sign} ({{U}}){{1}}", "b": boolean}
+
+
+def _over(divisor: Rule) -> Rule:
+    """The jvp rule for a derivative of `1 / divisor(y, x)`. Dividing the tangent keeps it in range."""
+    return lambda t, y, x: zdiv(t[0], divisor(y, x))
+
+
+def _or_zero(tangent: Tensor | None, like: Tensor) -> Tensor:
+    return literal(0, like.dtype) if tangent is None else tangent
+
+
+def _conj(x: Tensor) -> Tensor:
+    return conj(x) if x.dtype.kind == "c" else x
+
+
+# Linear and bilinear ops. Their transposes give their jvp rules too.
+
+
+def _subtract_jvp(t: Tangents, y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    return t[0] if t[1] is None else negative(t[1]) if t[0] is None else subtract(t[0], t[1])
+
+
+def _quotient_jvp(t: Tangents, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return zdiv(_or_zero(add_tangents(t[0], None if t[1] is None else zmul(t[1], -y)), y), b)
+
+
+def _product_jvp(t: Tangents, y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    return add_tangents(*(zmul(tangent, x) for tangent, x in zip(t, (b, a)) if tangent is not None))
+
+
+def _numpy_zmul(a: Array, b: Array) -> Any:
+    y = a * b
+    return np.where((a == 0) | (b == 0), 0, y) if np.count_nonzero(y != y) else y
+
+
+def _numpy_zdiv(a: Array, b: Array) -> Any:
+    y = a / b
+    return np.where((a == 0) | np.isinf(b), 0, y) if np.count_nonzero(y != y) else y
+
+
+def _numpy_complex(re: Array, im: Array) -> Array:
+    z = np.empty((re * im).shape if re.shape != im.shape else re.shape, complex_of(re.dtype))
+    z.real, z.imag = re, im
+    return z
+
+
+add = _op("add", ALL, jvp=lambda t, y, a, b: add_tangents(*t), cuda=_wrapping("+", "{0} || {1}"))
+subtract = _op("subtract", NUMBER, jvp=_subtract_jvp, cuda=_wrapping("-"))
+multiply = _op("multiply", ALL, jvp=_product_jvp, cuda=_wrapping("*", "{0} && {1}"))
+divide = _op("divide", jvp=_quotient_jvp, cuda="{0} / {1}")
+negative = _op("negative", NUMBER, cuda={"f": "-{0}", "i u": "0 - ({U}){0}"})
+# The product and the quotient in which zero times anything, even infinity or NaN, is zero.
+zmul = _op("zmul", numpy=_numpy_zmul, jvp=_product_jvp, expand=expansions.zmul)
+zdiv = _op("zdiv", numpy=_numpy_zdiv, jvp=_quotient_jvp, expand=expansions.zdiv)
+conj = _op("conj", COMPLEX)
+# The compiler takes complex values apart at these three, so their expansions never run.
+real = _op("real", COMPLEX, numpy=lambda z: z.real, result=real_of, complex=lambda z: z.real)
+imag = _op("imag", COMPLEX, numpy=lambda z: z.imag, result=real_of, complex=lambda z: z.imag)
+complex = _op(
+    "complex",
+    FLOAT,
+    numpy=_numpy_complex,
+    jvp=lambda t, y, a, b: complex(_or_zero(t[0], a), _or_zero(t[1], b)),
+    result=complex_of,
+    expand=lambda a, b: complex(a, b),
+)
+cast = _op(  # among real dtypes, or among complex ones
+    "cast", ALL, numpy=lambda x, dtype: x.astype(dtype), result=lambda _, dtype: dtype, cuda="({R}){0}"
+)
+where = _op(
+    "where",
+    ALL,
+    jvp=lambda t, y, c, a, b: where(c, _or_zero(t[1], a), _or_zero(t[2], b)),
+    cuda="{0} ? {1} : {2}",
+    operand_dtypes={0: bool_},
+)
+stop_gradient = _op("stop_gradient", ALL, numpy=lambda x: x, partials=[None], expand=lambda x: x)
+
+add.def_transpose()(lambda ct, a, b: (ct, ct))
+subtract.def_transpose()(lambda ct, a, b: (ct, -ct))
+negative.def_transpose(0)(lambda ct, x: -ct)
+conj.def_transpose(0)(lambda ct, x: conj(ct))
+real.def_transpose(0)(lambda ct, z: complex(ct, literal(0, ct.dtype)))
+imag.def_transpose(0)(lambda ct, z: complex(literal(0, ct.dtype), ct))
+complex.def_transpose()(lambda ct, a, b: (real(ct), imag(ct)))
+cast.def_transpose(0)(lambda ct, x, *, dtype: cast(ct, dtype=x.dtype))
+where.def_transpose(range(1, 3))(
+    lambda ct, c, a, b: (None, where(c, ct, literal(0, ct.dtype)), where(c, literal(0, ct.dtype), ct))
+)
+for _product, _quotient in ((multiply, divide), (zmul, zdiv)):
+    _product.def_transpose(0)(lambda ct, a, b: zmul(ct, _conj(b)))
+    _product.def_transpose(1)(lambda ct, a, b: zmul(ct, _conj(a)))
+    _quotient.def_transpose(0)(lambda ct, a, b: zdiv(ct, _conj(b)))
+
+# Kinks, where the derivative is zero or shared equally.
+
+
+def _abs_jvp(t: tuple[Tensor], y: Tensor, x: Tensor) -> Tensor:
+    return zmul(t[0], _conj(sign(x))).real
+
+
+def _sign_jvp(t: tuple[Tensor], y: Tensor, x: Tensor) -> Tensor | None:
+    if x.dtype.kind != "c":
+        return None
+    turn = zdiv(imag(zmul(t[0], conj(y))), where(x == 0, literal(math.inf, real_of(x.dtype)), abs(x)))
+    return zmul(complex(literal(0, turn.dtype), turn), y)
+
+
+def _share(y: Tensor, mine: Tensor, other: Tensor) -> Tensor:
+    """The part of the derivative of a maximum or minimum that goes to `mine`."""
+    half, one, zero = (literal(value, y.dtype) for value in (0.5, 1, 0))
+    return where(mine == y, where(other == y, half, one), zero)
+
+
+_SHARES = [_share, lambda y, a, b: _share(y, b, a)]
+abs = _op(
+    "abs",
+    ALL,
+    jvp=_abs_jvp,
+    result=real_of,
+    cuda={"f": "fabs({0})", "i": "{0} < 0 ? 0 - ({U}){0} : {0}", "u b": "{0}"},
+)
+sign = _op("sign", NUMBER, jvp=_sign_jvp, expand=expansions.sign)
+maximum = _op("maximum", ORDERED, partials=_SHARES, cuda="{0} > {1} || {0} != {0} ? {0} : {1}")
+minimum = _op("minimum", ORDERED, partials=_SHARES, cuda="{0} < {1} || {0} != {0} ? {0} : {1}")
+hypot = _op("hypot", FLOAT, partials=[lambda y, a, b: zdiv(a, y), lambda y, a, b: zdiv(b, y)])
+copysign = _op("copysign", FLOAT, partials=[lambda y, a, b: sign(a) * sign(y), None])
+remainder = _op(
+    "remainder", REAL, partials=[lambda *_: 1, lambda y, a, b: -(a // b)], expand=expansions.remainder
+)
+fmod = _op(
+    "fmod",
+    REAL,
+    partials=[lambda *_: 1, lambda y, a, b: -rint((a - y) / b)],
+    cuda={"f": "fmod({0}, {1})", "u": "{1} ? {0} % {1} : 0", "i": "{1} == 0 || {1} == -1 ? 0 : {0} % {1}"},
+)
+floor_divide = _op(
+    "floor_divide",
+    REAL,
+    partials=[None, None],
+    cuda={
+        "u": "{1} ? {0} / {1} : 0",
+        "i": "{1} == 0 ? 0 : {1} == -1 ? 0 - ({U}){0} : {0} / {1} - ({0} % {1} != 0 && ({0} < 0) != ({1} < 0))",
+    },
+    expand=expansions.floor_divide,
+)
+floor = _op("floor", FLOAT, partials=[None])
+ceil = _op("ceil", FLOAT, partials=[None])
+trunc = _op("trunc", FLOAT, partials=[None])
+rint = _op("rint", FLOAT, partials=[None])
+nextafter = _op("nextafter", FLOAT, partials=[lambda *_: 1, None])
+
+# Powers, exponentials and logarithms.
+
+
+def _scipy(name: str) -> Rule:
+    def call(*arrays: Array) -> Any:
+        import scipy.special
+
+        return getattr(scipy.special, name)(*arrays)
+
+    return call
+
+
+def _numpy_pow(a: Array, b: Array) -> Any:
+    if a.dtype.kind != "i":
+        return np.power(a, b)
+    # NumPy refuses negative integer exponents. Every backend gives the truncated quotient instead.
+    return np.where(b < 0, np.where(np.abs(a) == 1, np.power(a, b & 1), 0), np.power(a, np.maximum(b, 0)))
+
+
+def _weight(a: Tensor, b: Tensor) -> Tensor:
+    """The derivative of `logaddexp(a, b)` in `a`: zero if both are masked, and half if both are infinite."""
+    return logistic(where(isinf(a) & (a == b), minimum(a, literal(0, a.dtype)), a - b))
+
+
+square = _op("square", NUMBER, partials=[lambda y, x: 2 * x], expand=lambda x: x * x)
+sqrt = _op("sqrt", jvp=_over(lambda y, x: 2 * y))
+rsqrt = _op("rsqrt", numpy=lambda x: 1 / np.sqrt(x), jvp=lambda t, y, x: zdiv(zmul(t[0], -0.5 * y), x))
+pow = _op(
+    "pow",
+    NUMBER,
+    numpy=_numpy_pow,
+    partials=[
+        lambda y, a, b: zmul(b, pow(a, b - 1)),  # zmul ends the derivatives of a whole-number power
+        lambda y, a, b: zmul(y, log(where(a == 0, literal(1, a.dtype), a))),
+    ],
+    cuda={"f": "pow({0}, {1})"},
+    expand=expansions.integer_pow,
+)
+exp = _op("exp", partials=[lambda y, x: y])
+exp2 = _op("exp2", partials=[lambda y, x: y * math.log(2)])
+expm1 = _op("expm1", partials=[lambda y, x: exp(x)])
+log = _op("log", jvp=_over(lambda y, x: x))
+log2 = _op("log2", jvp=lambda t, y, x: zdiv(t[0] / math.log(2), x))
+log10 = _op("log10", jvp=lambda t, y, x: zdiv(t[0] / math.log(10), x))
+log1p = _op("log1p", jvp=_over(lambda y, x: 1 + x))
+logaddexp = _op(
+    "logaddexp",
+    FLOAT,
+    partials=[lambda y, a, b: _weight(a, b), lambda y, a, b: _weight(b, a)],
+    expand=expansions.logaddexp,
+)
+logistic = _op(
+    "logistic",
+    numpy=lambda x: np.exp(np.where(x.real < 0, x, 0)) / (1 + np.exp(np.where(x.real < 0, x, -x))),
+    partials=[lambda y, x: 0.25 * sech2(0.5 * x)],
+    expand=expansions.logistic,
+)
+erf = _op("erf", FLOAT, numpy=_scipy("erf"), partials=[lambda y, x: 2 / math.sqrt(math.pi) * exp(-square(x))])
+
+# Circular and hyperbolic functions.
+
+
+def _numpy_sech2(x: Array) -> Any:
+    e = np.exp(np.where(x.real < 0, 2 * x, -2 * x) if x.dtype.kind == "c" else -2 * np.abs(x))
+    return 4 * e / np.square(1 + e)
+
+
+def _atan2_jvp(t: Tangents, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    radius = hypot(a, b)
+    terms = (zmul(tangent, zdiv(x, radius)) for tangent, x in zip(t, (b, -a)) if tangent is not None)
+    return zdiv(_or_zero(add_tangents(*terms), y), where(radius == 0, literal(math.inf, y.dtype), radius))
+
+
+sin = _op("sin", partials=[lambda y, x: cos(x)])
+cos = _op("cos", partials=[lambda y, x: -sin(x)])
+tan = _op("tan", partials=[lambda y, x: sech2(1j * x) if x.dtype.kind == "c" else 1 + square(y)])
+sinh = _op("sinh", partials=[lambda y, x: cosh(x)])
+cosh = _op("cosh", partials=[lambda y, x: sinh(x)])
+tanh = _op("tanh", partials=[lambda y, x: sech2(x)])  # 1 - y**2 has no digits left where tanh saturates
+sech2 = _op("sech2", numpy=_numpy_sech2, partials=[lambda y, x: -2 * y * tanh(x)], expand=expansions.sech2)
+asin = _op("asin", jvp=_over(lambda y, x: sqrt(-(x - 1)) * sqrt(1 + x)))
+acos = _op("acos", jvp=_over(lambda y, x: -sqrt(-(x - 1)) * sqrt(1 + x)))
+atan = _op("atan", jvp=_over(lambda y, x: 1 + square(x)))
+asinh = _op(
+    "asinh", jvp=_over(lambda y, x: cosh(y) if x.dtype.kind == "c" else hypot(x, literal(1, x.dtype)))
+)
+acosh = _op("acosh", jvp=_over(lambda y, x: sqrt(x - 1) * sqrt(x + 1)))
+atanh = _op("atanh", jvp=_over(lambda y, x: (1 - x) * (1 + x)))
+atan2 = _op("atan2", FLOAT, jvp=_atan2_jvp)
+
+# Tests and bits.
+
+equal = _test("equal", ALL, cuda="{0} == {1}")
+not_equal = _test("not_equal", ALL, cuda="{0} != {1}")
+less = _test("less", ORDERED, cuda="{0} < {1}")
+less_equal = _test("less_equal", ORDERED, cuda="{0} <= {1}")
+isnan = _test("isnan", INEXACT, expand=lambda x: x != x)
+isinf = _test("isinf", INEXACT, expand=lambda x: builtins.abs(x) == math.inf)
+isfinite = _test("isfinite", INEXACT, expand=lambda x: builtins.abs(x) < math.inf)
+signbit = _test("signbit", FLOAT, expand=lambda x: copysign(literal(1, x.dtype), x) < 0)
+bitwise_and = _op("bitwise_and", BOOL + INTEGER, cuda="{0} & {1}")
+bitwise_or = _op("bitwise_or", BOOL + INTEGER, cuda="{0} | {1}")
+bitwise_xor = _op("bitwise_xor", BOOL + INTEGER, cuda="{0} ^ {1}")
+bitwise_invert = _op("bitwise_invert", BOOL + INTEGER, cuda={"b": "!{0}", "i u": "~{0}"})
+bitwise_left_shift = _op(
+    "bitwise_left_shift", INTEGER, cuda="({U}){1} < 8 * sizeof({T}) ? ({U}){0} << {1} : 0"
+)
+bitwise_right_shift = _op(
+    "bitwise_right_shift",
+    INTEGER,
+    cuda={
+        "i": "{0} >> (({U}){1} < 8 * sizeof({T}) ? {1} : 8 * sizeof({T}) - 1)",
+        "u": "{1} < 8 * sizeof({T}) ? {0} >> {1} : 0",
+    },
+)

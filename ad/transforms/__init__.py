@@ -1,0 +1,1 @@
+"""The transforms. Each is a trace, or an op that holds programs."""

@@ -1,0 +1,97 @@
+"""What every transform does with the values that enter and leave it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import pullback.tree as tree
+from pullback.arrays.promotion import operand
+from pullback.core.devices import resolve
+from pullback.core.dtypes import OF_PYTHON
+from pullback.core.spec import Spec
+from pullback.core.tensor import Tensor
+from pullback.errors import ArgumentError, DTypeError, ShapeError
+from pullback.ops import views
+from pullback.ops.transfer import place
+
+
+def as_tensor(name: str, leaf: Any) -> Tensor:
+    """A leaf of an argument or a result. A Python number stays weak, and goes to any device."""
+    if isinstance(leaf, Tensor):
+        return leaf
+    if type(leaf) in OF_PYTHON:
+        return operand(leaf).weakened()
+    if isinstance(leaf, np.ndarray):
+        import pullback.arrays as xp
+
+        return xp.asarray(leaf)
+    if isinstance(leaf, np.generic | int | float | complex):
+        return operand(leaf)
+    raise DTypeError(
+        f"{name}: arguments and results must be tensors, arrays, numbers or containers of them; got a "
+        f"{type(leaf).__name__}. Close over it, or make it static"
+    )
+
+
+def flatten(name: str, values: Any) -> tuple[list[Tensor], Any]:
+    """The leaves of a pytree as tensors, and its structure."""
+    leaves, structure = tree.flatten(values)
+    return [as_tensor(name, leaf) for leaf in leaves], structure
+
+
+def unflatten(structure: Any, tensors: Sequence[Tensor]) -> Any:
+    """A pytree of results, with those that have no device yet put on the default one."""
+    return structure.unflatten([x if x.engine else place(x, resolve()) for x in tensors])
+
+
+def matching(name: str, structure: Any, values: Any, specs: Sequence[Spec]) -> list[Tensor]:
+    """The leaves of `values`, which must have the given structure and specs."""
+    tensors = []
+    for leaf, spec in zip(tree.flatten_like(name, structure, values), specs, strict=True):
+        x = as_tensor(name, leaf)
+        if x.weak and np.can_cast(x.dtype, spec.dtype, "same_kind"):
+            x = x.astype(spec.dtype)
+        if x.spec is not spec:
+            error = ShapeError if x.shape != spec.shape else DTypeError
+            raise error(f"{name} must be {spec}; got {x.spec}. Reshape it, or convert it with astype")
+        tensors.append(x)
+    return tensors
+
+
+def or_zeros(value: Tensor | None, spec: Spec) -> Tensor:
+    return views.zeros(spec) if value is None else value
+
+
+def split_aux(name: str, result: Any, has_aux: bool) -> tuple[Any, Any]:
+    if not has_aux:
+        return result, None
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise DTypeError(f"{name}: with has_aux=True the function must return a pair (result, aux)")
+    return result[0], result[1]
+
+
+def select(
+    name: str,
+    f: Callable[..., Any],
+    argnums: int | Sequence[int],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """`f` as a function of the arguments at `argnums` alone, and those arguments."""
+    numbers = [argnums] if isinstance(argnums, int) else list(argnums)
+    chosen = [i % len(args) for i in numbers if -len(args) <= i < len(args)]
+    if len(set(chosen)) != len(numbers):
+        raise ArgumentError(
+            f"{name}: argnums={argnums} must name distinct ones of {len(args)} positional arguments"
+        )
+
+    def partial(*values: Any) -> Any:
+        full = list(args)
+        for i, value in zip(chosen, values):
+            full[i] = value
+        return f(*full, **kwargs)
+
+    return partial, tuple(args[i] for i in chosen)

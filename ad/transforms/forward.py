@@ -1,0 +1,105 @@
+"""Forward mode: each tensor carries a tangent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pullback.tree as tree
+from pullback.core.devices import following
+from pullback.core.primitive import AnyOp, Params
+from pullback.core.tensor import Tensor, Trace, Tracer
+from pullback.errors import DTypeError
+from pullback.transforms import boundary
+from pullback.transforms.linear import Tangents, has_jvp, is_inexact, push, transpose
+
+
+class Dual(Tracer):
+    __slots__ = ("primal", "tangent")
+
+    def __init__(self, trace: Trace, primal: Tensor, tangent: Tensor) -> None:
+        self.trace, self.spec, self.engine, self.weak = trace, primal.spec, primal.engine, primal.weak
+        self.primal, self.tangent = primal, tangent
+
+    def concrete(self, use: str) -> Tensor:
+        return self.primal.concrete(use)
+
+
+class ForwardTrace(Trace):
+    def wrap(self, primal: Tensor, tangent: Tensor | None) -> Tensor:
+        return primal if tangent is None or not is_inexact(primal) else Dual(self, primal, tangent)
+
+    def primal(self, x: Any) -> Any:
+        return x.primal if isinstance(x, Dual) and x.trace is self else x
+
+    def tangent(self, x: Tensor) -> Tensor | None:
+        return x.tangent if isinstance(x, Dual) and x.trace is self else None
+
+    def process(self, op: AnyOp, operands: Sequence[Tensor], params: Params) -> Any:
+        self.check_open()
+        primals, tangents = [self.primal(x) for x in operands], [self.tangent(x) for x in operands]
+        active = tuple(t is not None for t in tangents)
+        pushed: Tangents
+        if op.joint_jvp_rule:
+            result, tangent = op.joint_jvp_rule(tuple(tangents), *primals, **params)
+            results, pushed = op.unpack(result), op.unpack(tangent)
+        elif has_jvp(op, active):
+            results = op.unpack(op(*primals, **params))
+            differentiable = any(map(is_inexact, results))
+            pushed = push(op, tangents, results, primals, params) if differentiable else [None] * len(results)
+        elif not any(map(is_inexact, op.infer([x.spec for x in primals], params))):
+            return op(*primals, **params)
+        elif op.vjp_rule:
+            result, pull = op.vjp_rule(active, *primals, **params)
+            results = op.unpack(result)
+            pushed = _transposed_pull(lambda cts: pull(op.pack(cts)), results, tangents)
+        else:
+            return op.require(op.decomposition, "jvp")(*operands, **params)
+        return op.pack([self.wrap(y, t) for y, t in zip(results, pushed, strict=True)])
+
+
+def _transposed_pull(
+    pull: Callable[[Tangents], Tangents], results: Sequence[Tensor], tangents: Tangents
+) -> Tangents:
+    """The tangents of `results`, from a rule that only pulls cotangents back."""
+    live = [i for i, y in enumerate(results) if is_inexact(y)]
+    used: list[Tensor] = []
+
+    def linear(*cotangents: Tensor) -> list[Tensor]:
+        given = dict(zip(live, cotangents))
+        pulled = pull([given.get(i) for i in range(len(results))])
+        pairs = [(ct, t) for ct, t in zip(pulled, tangents, strict=True) if ct is not None and t is not None]
+        used.extend(t for _, t in pairs)  # filled before `transpose` reads it
+        return [ct for ct, _ in pairs]
+
+    found = dict(zip(live, transpose(linear, [results[i].spec for i in live], used)))
+    return [found.get(i) for i in range(len(results))]
+
+
+def jvp_flat(
+    f: Callable[..., Sequence[Tensor]], primals: Sequence[Tensor], tangents: Tangents
+) -> tuple[list[Tensor], list[Tensor | None]]:
+    """`jvp` on sequences of tensors, where an absent tangent is None."""
+    with ForwardTrace() as trace:
+        results = f(*map(trace.wrap, primals, tangents))
+    return [trace.primal(y) for y in results], [trace.tangent(y) for y in results]
+
+
+def jvp(
+    fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> Any:
+    """`fun(*primals)` and its derivative along `tangents`; with `has_aux`, its extra result too."""
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise DTypeError("jvp: primals and tangents must be tuples with one entry per argument, as in (x,)")
+    xs, structure = boundary.flatten("jvp", tuple(primals))
+    ts = boundary.matching("jvp: tangents", structure, tuple(tangents), [x.spec for x in xs])
+    with following(xs + ts):
+        with ForwardTrace() as trace:
+            result, aux = boundary.split_aux(
+                "jvp", fun(*structure.unflatten(map(trace.wrap, xs, ts))), has_aux
+            )
+        ys, structure = boundary.flatten("jvp", result)
+        value = boundary.unflatten(structure, [trace.primal(y) for y in ys])
+        with following(ys):
+            tangent = boundary.unflatten(structure, [boundary.or_zeros(trace.tangent(y), y.spec) for y in ys])
+    return (value, tangent, tree.map(trace.primal, aux)) if has_aux else (value, tangent)

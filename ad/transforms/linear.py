@@ -1,0 +1,145 @@
+"""One op's derivative from its rules, and the transposition of linear programs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from pullback.core.primitive import AnyOp, Params
+from pullback.core.program import Atom, Equation, Literal, Program
+from pullback.core.spec import Spec
+from pullback.core.staging import stage
+from pullback.core.tensor import Tensor
+from pullback.errors import MissingRuleError, ShapeError
+from pullback.ops import views
+from pullback.ops.elementwise import add_tangents
+from pullback.ops.reduce import sum_to_shape
+
+Tangents = Sequence[Tensor | None]
+
+
+def is_inexact(x: Spec | Tensor) -> bool:
+    return x.dtype.kind in "fc"
+
+
+def has_jvp(op: AnyOp, active: Sequence[bool]) -> bool:
+    """Whether the op has a jvp rule, or transpose rules that imply one, for the `active` operands."""
+    return bool(op.jvp_rule) or all(_linear_in(op, i) is not None for i, a in enumerate(active) if a)
+
+
+def _linear_in(op: AnyOp, index: int) -> int | range | None:
+    return next((a for a in op.transpose_rules if a == index or (isinstance(a, range) and index in a)), None)
+
+
+def push(
+    op: AnyOp, tangents: Tangents, results: Sequence[Tensor], operands: Sequence[Tensor], params: Params
+) -> list[Tensor | None]:
+    """The tangents of the results of an op that `has_jvp`."""
+    if op.jvp_rule:
+        pushed = op.unpack(op.jvp_rule(tuple(tangents), op.pack(results), *operands, **params))
+    else:
+        terms = []
+        for arg in dict.fromkeys(_linear_in(op, i) for i, t in enumerate(tangents) if t is not None):
+            group = arg if isinstance(arg, range) else [arg]
+            swapped = (
+                x if i not in group else views.zeros(x.spec) if t is None else t
+                for i, (x, t) in enumerate(zip(operands, tangents))
+            )
+            terms.append(op.unpack(op(*swapped, **params)))
+        pushed = tuple(add_tangents(*column) for column in zip(*terms))
+    return [_fit_tangent(op, t, y) for t, y in zip(pushed, results, strict=True)]
+
+
+def _fit_tangent(op: AnyOp, tangent: Tensor | None, result: Tensor) -> Tensor | None:
+    if tangent is None or not is_inexact(result):
+        return None
+    if tangent.dtype is not result.dtype or tangent.size > result.size > 0:
+        raise ShapeError(f"{op.name}: its jvp rule gave a tangent {tangent.spec} for a result {result.spec}")
+    return views.broadcasted(tangent, result.shape)
+
+
+def fit_cotangent(op: AnyOp, cotangent: Tensor, spec: Spec) -> Tensor:
+    """A rule's cotangent for an operand of `spec`, with any broadcasting summed back."""
+    if cotangent.spec is spec:
+        return cotangent
+    tail = cotangent.shape[cotangent.ndim - spec.ndim :]
+    if (
+        cotangent.dtype is not spec.dtype
+        or len(tail) != spec.ndim
+        or any(size not in (1, given) for size, given in zip(spec.shape, tail))
+    ):
+        raise ShapeError(f"{op.name}: its rule gave a cotangent {cotangent.spec} for an operand {spec}")
+    return sum_to_shape(cotangent, spec.shape)
+
+
+def transpose_program(program: Program, known: Sequence[Tensor], cotangents: Tangents) -> list[Tensor | None]:
+    """Apply the adjoint of a program that takes `known` first and is linear in its other inputs."""
+    linear_inputs = program.inputs[len(known) :]
+    linear: set[Atom] = set(linear_inputs)
+    forward, backward = [], []
+    for equation in program.equations:
+        if linear.isdisjoint(equation.inputs):
+            forward.append(equation)
+        else:
+            backward.append(equation)
+            linear.update(equation.outputs)
+    needed = list(
+        {a: None for e in backward for a in e.inputs if a not in linear and not isinstance(a, Literal)}
+    )
+    partials = Program(program.inputs[: len(known)], program.constants, forward, needed)
+    values = dict(zip(needed, partials.evaluate(*known)))
+    sums: dict[Atom, Tensor | None] = {}
+
+    def accumulate(atoms: Sequence[Atom], terms: Tangents) -> None:
+        for atom, term in zip(atoms, terms, strict=True):
+            if term is not None and atom in linear:
+                sums[atom] = add_tangents(sums.get(atom), term)
+
+    accumulate(program.outputs, cotangents)
+    for equation in reversed(backward):
+        given = [sums.pop(var, None) for var in equation.outputs]
+        # A comparison of tangents gets no cotangent, but it is as nonlinear as any op.
+        if any(ct is not None for ct in given) or not any(is_inexact(v.spec) for v in equation.outputs):
+            operands = [
+                a.spec
+                if a in linear
+                else Tensor(a.value, a.spec, None)
+                if isinstance(a, Literal)
+                else values[a]
+                for a in equation.inputs
+            ]
+            accumulate(equation.inputs, _transpose_equation(equation, operands, given))
+    return [sums.get(var) for var in linear_inputs]
+
+
+def _transpose_equation(equation: Equation, operands: Sequence[Spec | Tensor], given: Tangents) -> Tangents:
+    op, params = equation.op, equation.params
+    indices = [i for i, x in enumerate(operands) if isinstance(x, Spec)]
+    args = {_linear_in(op, i) for i in indices}
+    arg = args.pop()
+    if arg is not None and not args and any(ct is not None for ct in given):
+        pulled = op.transpose_rules[arg](op.pack(given), *operands, **params)
+        pulled = pulled if isinstance(arg, range) else [pulled] * len(operands)
+        return [
+            fit_cotangent(op, ct, x) if isinstance(x, Spec) and ct is not None else None
+            for ct, x in zip(pulled, operands, strict=True)
+        ]
+    if rule := op.decomposition:
+
+        def inlined(*linear: Tensor) -> Sequence[Tensor]:
+            values = iter(linear)
+            return op.unpack(rule(*(next(values) if isinstance(x, Spec) else x for x in operands), **params))
+
+        found = dict(zip(indices, transpose(inlined, [equation.inputs[i].spec for i in indices], given)))
+        return [found.get(i) for i in range(len(operands))]
+    raise MissingRuleError(
+        f"{op.name} has no transpose rule for operands {indices}, so a derivative rule that applies it to "
+        "tangents or cotangents cannot be used in the other mode; use only linear ops on them, or give "
+        "both a jvp and a vjp rule"
+    )
+
+
+def transpose(
+    f: Callable[..., Sequence[Tensor]], specs: Sequence[Spec], cotangents: Tangents
+) -> list[Tensor | None]:
+    """Apply the adjoint of the linear function `f`, whose inputs have `specs`."""
+    return transpose_program(*stage(f, specs), cotangents)

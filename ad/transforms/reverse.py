@@ -1,0 +1,155 @@
+"""Reverse mode, as functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ParamSpec
+
+import pullback.tree as tree
+from pullback.core.devices import following
+from pullback.core.state import setting
+from pullback.core.tensor import Tensor
+from pullback.errors import DTypeError, ShapeError
+from pullback.ops import views
+from pullback.transforms import boundary
+from pullback.transforms.linear import Tangents, is_inexact
+from pullback.transforms.tape import Tape, backpropagate
+
+P = ParamSpec("P")
+
+
+class Recording:
+    """One run of a function under a tape of its own: enter it, call the function on `inputs`, `finish`."""
+
+    def __init__(self, primals: Sequence[Tensor], active: Sequence[bool]) -> None:
+        self.tape = Tape()
+        self.inputs = [self.tape.input(x) if a and is_inexact(x) else x for x, a in zip(primals, active)]
+
+    def finish(self, results: Sequence[Tensor]) -> list[Tensor]:
+        """Close the tape, and give the plain values of `results`."""
+        self._roots = [self.tape.node(y) for y in results]
+        self.live = [root is not None for root in self._roots]
+        return [self.tape.primal(y) for y in results]
+
+    def pull(self, cotangents: Tangents, release: bool = False) -> list[Tensor | None]:
+        """The cotangent of each input, or None where it is zero."""
+        found = backpropagate(self._roots, cotangents, release)
+        return [found.get(node) if (node := self.tape.node(x)) else None for x in self.inputs]
+
+
+def vjp_flat(
+    f: Callable[..., Sequence[Tensor]], primals: Sequence[Tensor], active: Sequence[bool]
+) -> tuple[list[Tensor], Recording]:
+    """`vjp` on sequences of tensors, for the `active` ones."""
+    recording = Recording(primals, active)
+    with recording.tape:
+        return recording.finish(f(*recording.inputs)), recording
+
+
+def _vjp(
+    name: str, fun: Callable[..., Any], primals: Any, has_aux: bool, release: bool = False
+) -> tuple[Any, Callable[[Any], Any], Any]:
+    xs, inputs = boundary.flatten(name, primals)
+    recording = Recording(xs, [True] * len(xs))
+    with following(xs), recording.tape:
+        result, aux = boundary.split_aux(name, fun(*inputs.unflatten(recording.inputs)), has_aux)
+        ys, outputs = boundary.flatten(name, result)
+        ys = recording.finish(ys)
+        value = boundary.unflatten(outputs, ys)
+
+    def pull(cotangent: Any) -> Any:
+        cotangents = boundary.matching(f"{name}: the cotangent", outputs, cotangent, [y.spec for y in ys])
+        with following(ys + xs):
+            pulled = recording.pull(cotangents, release)
+            for i, x in enumerate(xs):
+                if pulled[i] is None:
+                    with following([x]):
+                        pulled[i] = views.zeros(x.spec)
+            return boundary.unflatten(inputs, pulled)  # type: ignore[arg-type]
+
+    return value, pull, tree.map(recording.tape.primal, aux) if has_aux else None
+
+
+def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:
+    """`fun(*primals)`, and a function from its cotangent to the tuple of theirs; with `has_aux`, the extra too."""
+    value, pull, aux = _vjp("vjp", fun, primals, has_aux)
+    return (value, pull, aux) if has_aux else (value, pull)
+
+
+def value_and_grad(
+    fun: Callable[P, Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+) -> Callable[P, tuple[Any, Any]]:
+    """A function that gives the real scalar `fun(...)`, and its gradient in the arguments at `argnums`.
+
+    With `has_aux`, `fun` returns `(value, aux)`, and that pair stands in place of the value. A complex
+    gradient points uphill: that of `abs(z)**2` is `2 * z`. With `holomorphic`, the value is complex
+    and the result is its complex derivative. With `allow_int`, integer arguments get zeros.
+    """
+
+    @functools.wraps(fun)
+    def differentiated(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
+        f, primals = boundary.select("grad", fun, argnums, args, kwargs)
+        with following(tree.leaves((args, kwargs))):
+            xs, structure = boundary.flatten("grad", primals)
+            for x in xs:
+                if x.dtype.kind != "c" if holomorphic else not (allow_int or is_inexact(x)):
+                    wanted = "complex" if holomorphic else "floating or complex"
+                    raise DTypeError(
+                        f"grad: arguments must be {wanted}; got {x.dtype}. Convert it with astype"
+                    )
+            value, pull, aux = _vjp("grad", f, structure.unflatten(xs), has_aux, release=True)
+            _check_scalar(value, holomorphic)
+            grads = pull(views.literal(1, value.dtype))
+            grads = tree.map(Tensor.conj, grads) if holomorphic else grads
+        return (value, aux) if has_aux else value, grads[0] if isinstance(argnums, int) else grads
+
+    return differentiated
+
+
+class _NotScalarError(ShapeError, DTypeError):
+    """JAX raises TypeError here, and NumPy users expect ValueError."""
+
+
+def _check_scalar(value: Any, holomorphic: bool) -> None:
+    if not isinstance(value, Tensor) or value.ndim:
+        got = value.spec if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise _NotScalarError(
+            f"grad: the function must return a scalar; got {got}. Reduce it with pb.sum, pass has_aux=True "
+            "for extra results, or use vjp or jacrev"
+        )
+    if value.dtype.kind != ("c" if holomorphic else "f"):
+        raise DTypeError(
+            f"grad: the function must return a {'complex' if holomorphic else 'real floating'} scalar; got "
+            f"{value.dtype}. A complex result needs pb.real, pb.abs or holomorphic=True"
+        )
+
+
+def grad(
+    fun: Callable[P, Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+) -> Callable[P, Any]:
+    """As `value_and_grad`, without the value: the result is the gradient, or `(gradient, aux)`."""
+    both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int)
+
+    @functools.wraps(fun)
+    def differentiated(*args: P.args, **kwargs: P.kwargs) -> Any:
+        value, gradient = both(*args, **kwargs)
+        return (gradient, value[1]) if has_aux else gradient
+
+    return differentiated
+
+
+@contextmanager
+def no_grad() -> Iterator[None]:
+    """Inside the block, ops on `requires_grad` tensors are not taped. Transforms are not affected."""
+    with setting("recording", False):
+        yield

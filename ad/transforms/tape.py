@@ -1,0 +1,223 @@
+"""The tape of reverse mode. `requires_grad` is its lowest level, and each `vjp` opens another."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from pullback.core.caching import BoundedCache, exact_key
+from pullback.core.devices import following
+from pullback.core.primitive import AnyOp, Params
+from pullback.core.state import state
+from pullback.core.tensor import Tensor, Trace, Tracer
+from pullback.errors import DTypeError, ShapeError
+from pullback.ops import scalar, views
+from pullback.ops.transfer import place
+from pullback.transforms import boundary
+from pullback.transforms.linear import Tangents, fit_cotangent, has_jvp, is_inexact
+from pullback.transforms.pullbacks import Pullback
+
+_pullbacks: BoundedCache[Hashable, Pullback] = BoundedCache(8192)
+_countdown = itertools.count(0, -1)
+_accumulating = threading.Lock()
+
+
+class Node:
+    """A step of the tape: an input if it has no `pull`. Later nodes have lower `order`."""
+
+    __slots__ = ("order", "parents", "pull", "saved")
+
+    def __init__(self, pull: Callable[..., Tangents] | None, saved: Any, parents: Sequence[Node]) -> None:
+        self.order, self.pull, self.saved, self.parents = next(_countdown), pull, saved, parents
+
+
+class Fork(Node):
+    """An op with several results. Its cotangent is a list, which its `Branch`es fill."""
+
+    __slots__ = ("width",)
+    width: int
+
+
+class Branch(Node):
+    """One result of a `Fork`. `saved` is its index."""
+
+    __slots__ = ()
+
+
+class Leaf(Node):
+    """A tensor made with `requires_grad=True`. `saved` is its gradient so far."""
+
+    __slots__ = ()
+
+
+class Taped(Tracer):
+    __slots__ = ("node", "primal")
+
+    def __init__(self, trace: Trace, primal: Tensor, node: Node) -> None:
+        self.trace, self.spec, self.engine, self.weak = trace, primal.spec, primal.engine, primal.weak
+        self.primal, self.node = primal, node
+
+    def concrete(self, use: str) -> Tensor:
+        return self.primal.concrete(use)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.trace is BASE
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self.node.saved if isinstance(self.node, Leaf) else None
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if not isinstance(self.node, Leaf):
+            return Tensor.grad.fset(self, value)  # type: ignore[attr-defined,no-any-return]
+        self.node.saved = None if value is None else self._like("grad", value)
+
+    def backward(self, gradient: Any = None) -> None:
+        if self.trace is not BASE or state.trace.level:
+            return super().backward()
+        if gradient is None and (self.size != 1 or self.dtype.kind != "f"):
+            error = ShapeError if self.size != 1 else DTypeError
+            raise error(f"backward: a {self.spec} is not a real scalar; reduce it, or pass its cotangent")
+        with following([self]):
+            seed = views.broadcasted(views.literal(1, self.dtype), self.shape)
+            found = backpropagate(
+                [self.node], [seed if gradient is None else self._like("gradient", gradient)]
+            )
+            with _accumulating:
+                for leaf, cotangent in found.items():
+                    leaf.saved = place(
+                        cotangent if leaf.saved is None else leaf.saved + cotangent, self.device
+                    )
+
+    def _like(self, name: str, value: Any) -> Tensor:
+        return BASE.primal(boundary.matching(name, boundary.flatten(name, self)[1], value, [self.spec])[0])  # type: ignore[no-any-return]
+
+
+class Tape(Trace):
+    def input(self, primal: Tensor) -> Taped:
+        return Taped(self, primal, Node(None, None, ()))
+
+    def primal(self, x: Any) -> Any:
+        return x.primal if isinstance(x, Taped) and x.trace is self else x
+
+    def node(self, x: Tensor) -> Node | None:
+        return x.node if isinstance(x, Taped) and x.trace is self else None
+
+    def process(self, op: AnyOp, operands: Sequence[Any], params: Params) -> Any:
+        if self.closed:
+            self.check_open()
+        parts: list[Hashable] = [op]
+        primals, parents = [], []
+        for x in operands:
+            if x.trace is self:
+                primals.append(x.primal)
+                parents.append(x.node)
+                parts += x.spec, True
+            else:
+                primals.append(x)
+                parts += x.spec, False
+        if self is BASE and not state.recording:
+            return op(*primals, **params)
+        if op.vjp_rule:
+            return self._by_vjp_rule(op, primals, params, tuple(parts[2::2]), parents)
+        key = (*parts, exact_key(params)) if params else tuple(parts)
+        pullback = _pullbacks.get(key)
+        if pullback is None:
+            specs, active = [x.spec for x in primals], [x.trace is self for x in operands]
+            if not has_jvp(op, active) and any(map(is_inexact, op.infer(specs, params))):
+                return op.require(op.decomposition, "jvp or vjp")(*operands, **params)
+            pullback = _pullbacks.put(key, Pullback(op, specs, params, active))
+        result = op(*primals, **params)
+        if op.multiple:
+            values = (*primals, *result)
+            return self._fork(result, pullback.live, pullback, [values[i] for i in pullback.saved], parents)
+        if not pullback.live[0]:
+            return result
+        primals.append(result)
+        saved = tuple([primals[i] for i in pullback.saved]) if pullback.saved else ()
+        return Taped(self, result, Node(pullback, saved, tuple(parents)))
+
+    def _by_vjp_rule(
+        self,
+        op: AnyOp,
+        primals: Sequence[Tensor],
+        params: Params,
+        active: Sequence[Any],
+        parents: Sequence[Node],
+    ) -> Any:
+        assert op.vjp_rule
+        result, pull = op.vjp_rule(active, *primals, **params)
+        results, specs = op.unpack(result), [x.spec for x in primals]
+
+        def pullback(pull: Any, cotangents: Tangents) -> Tangents:
+            pulled = pull(op.pack(cotangents))
+            if not isinstance(pulled, tuple | list) or len(pulled) != len(specs):
+                raise ShapeError(f"{op.name}: its vjp rule must give a sequence of {len(specs)} cotangents")
+            chosen = ((ct, spec) for ct, spec, a in zip(pulled, specs, active) if a)
+            return [None if ct is None else fit_cotangent(op, ct, spec) for ct, spec in chosen]
+
+        return op.pack(self._fork(results, list(map(is_inexact, results)), pullback, pull, parents))
+
+    def _fork(
+        self, results: Sequence[Tensor], live: Sequence[bool], pull: Any, saved: Any, parents: Sequence[Node]
+    ) -> tuple[Tensor, ...]:
+        fork = Fork(pull, saved, parents)
+        fork.width = len(results)
+        return tuple(
+            Taped(self, y, Branch(None, i, (fork,))) if live[i] else y for i, y in enumerate(results)
+        )
+
+
+BASE = Tape()
+BASE.level = 1
+
+
+def requiring_grad(x: Tensor) -> Tensor:
+    """A new leaf of the lowest tape, with the values of `x`."""
+    x = BASE.primal(x)
+    if not is_inexact(x):
+        raise DTypeError(
+            f"asarray: requires_grad needs a floating or complex dtype; got {x.dtype}. Pass dtype="
+        )
+    if isinstance(x, Tracer) or state.trace.level:
+        raise DTypeError("asarray: requires_grad=True cannot be used inside a transform; use pb.grad there")
+    return Taped(BASE, x, Leaf(None, None, ()))
+
+
+def backpropagate(roots: Sequence[Node | None], seeds: Tangents, release: bool = False) -> dict[Node, Tensor]:
+    """The cotangent of each input that the roots depend on. `release` frees saved values on the way."""
+    sums: dict[Node, Any] = {}
+    queue: list[tuple[int, Node]] = []
+    add, push, pop = scalar.add, heapq.heappush, heapq.heappop
+    found = {}
+    nodes, cotangents = roots, seeds
+    while True:
+        for parent, cotangent in zip(nodes, cotangents):
+            if cotangent is None or parent is None:
+                continue
+            if parent in sums:
+                sums[parent] = add(sums[parent], cotangent)
+            else:
+                sums[parent] = cotangent
+                push(queue, (parent.order, parent))
+        if not queue:
+            return found
+        node = pop(queue)[1]
+        total, nodes = sums.pop(node), ()
+        if node.pull:
+            nodes, cotangents = node.parents, node.pull(node.saved, total if type(node) is Fork else (total,))
+            if release:
+                node.saved = None
+        elif type(node) is Branch:
+            fork: Any = node.parents[0]
+            if fork not in sums:
+                sums[fork] = [None] * fork.width
+                push(queue, (fork.order, fork))
+            sums[fork][node.saved] = total
+        else:
+            found[node] = total

@@ -1,0 +1,34 @@
+import os
+
+import pytest
+
+import pullback as pb
+
+
+def require_gpu():
+    if os.environ.get("PULLBACK_REQUIRE_GPU") == "1":
+        pb.synchronize("cuda:0")  # raises, and says what is missing
+    elif not pb.gpu.is_available():
+        pytest.skip("no CUDA device")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        require_gpu()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu, id="cuda")])
+def device(request):
+    """Each backend in turn, made the default device for the test."""
+    with pb.default_device(request.param):
+        yield request.param
+        pb.synchronize(request.param)
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `case` and `dtype` runs over its module's `CASES`, in each dtype of each."""
+    if {"case", "dtype"} <= set(metafunc.fixturenames) and not any(
+        "case" in str(mark.args[0]) for mark in metafunc.definition.iter_markers("parametrize")
+    ):
+        rows = [(case, dtype) for case in metafunc.module.CASES for dtype in case.dtypes]
+        metafunc.parametrize(("case", "dtype"), rows, ids=[f"{case}-{dtype}" for case, dtype in rows])

@@ -15,6 +15,7 @@ __all__ = [
     "LinAlgError",
     "MissingRuleError",
     "OutOfMemoryError",
+    "OutOfRangeError",
     "PullbackError",
     "RegistryError",
     "ShapeError",
@@ -28,6 +29,10 @@ class PullbackError(Exception):
 
 class ArgumentError(PullbackError, ValueError):
     """An argument has a value that the function does not accept."""
+
+
+class OutOfRangeError(ArgumentError, OverflowError):
+    """A Python number does not fit the dtype that it is used with."""
 
 
 class ShapeError(PullbackError, ValueError):

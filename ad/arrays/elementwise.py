@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 import pullback.tree as tree
-from pullback.arrays.promotion import ArrayLike, apply, common_dtype, convert, operand, promote
+from pullback.arrays.promotion import ArrayLike, apply, common_dtype, convert, inexact, operand, promote
 from pullback.core import dtypes as dt
 from pullback.core.tensor import Tensor
+from pullback.errors import ArgumentError, DTypeError, OutOfRangeError
 from pullback.ops import scalar, views
 from pullback.ops.elementwise import Elementwise
 
@@ -19,7 +23,6 @@ __all__ = [
     "add",
     "asin",
     "asinh",
-    "astype",
     "atan",
     "atan2",
     "atanh",
@@ -29,6 +32,7 @@ __all__ = [
     "bitwise_or",
     "bitwise_right_shift",
     "bitwise_xor",
+    "ceil",
     "complex",
     "conj",
     "copysign",
@@ -39,12 +43,14 @@ __all__ = [
     "exp",
     "exp2",
     "expm1",
+    "floor",
     "floor_divide",
     "fmod",
     "greater",
     "greater_equal",
     "hypot",
     "imag",
+    "isclose",
     "isfinite",
     "isinf",
     "isnan",
@@ -55,16 +61,21 @@ __all__ = [
     "log1p",
     "log2",
     "logaddexp",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
     "maximum",
     "minimum",
     "multiply",
     "negative",
     "nextafter",
     "not_equal",
+    "positive",
     "pow",
     "real",
+    "reciprocal",
     "remainder",
-    "round",
     "rsqrt",
     "sign",
     "signbit",
@@ -76,28 +87,69 @@ __all__ = [
     "subtract",
     "tan",
     "tanh",
+    "trunc",
     "where",
 ]
+
+
+F = TypeVar("F", bound=Callable[..., Tensor])
+
+
+def _named(function: F, op: Elementwise, what: str) -> F:
+    function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = f"`{op.name}` of {what}, as in NumPy."
+    return function
 
 
 def _unary(op: Elementwise) -> Callable[[ArrayLike], Tensor]:
     def function(x: ArrayLike, /) -> Tensor:
         return apply(op, x)
 
-    function.__name__ = function.__qualname__ = op.name
-    function.__doc__ = f"`{op.name}` of each element, as in NumPy."
-    return function
+    return _named(function, op, "each element")
 
 
 def _binary(op: Elementwise) -> Callable[[ArrayLike, ArrayLike], Tensor]:
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
         return apply(op, x1, x2)
 
-    function.__name__ = function.__qualname__ = op.name
-    function.__doc__ = f"`{op.name}` of each pair of elements, as in NumPy."
-    return function
+    return _named(function, op, "each pair of elements")
 
 
+def _comparison(op: Elementwise) -> Callable[[ArrayLike, ArrayLike], Tensor]:
+    """Like `_binary`, but exact for integers that no one dtype holds."""
+
+    def function(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
+        try:
+            y = apply(op, x1, x2)
+        except OutOfRangeError:  # a Python integer lies beyond every element
+            return apply(
+                op, *(x if type(x) is not int else math.inf if x > 0 else -math.inf for x in (x1, x2))
+            )
+        dtypes = getattr(x1, "dtype", None), getattr(x2, "dtype", None)
+        if dtypes[0] is dt.uint64 or dtypes[1] is dt.uint64:
+            a, b = operand(x1), operand(x2)
+            if "i" in (a.dtype.kind, b.dtype.kind):  # they promote to float64, which keeps only the signs
+                return where(
+                    (a if a.dtype.kind == "i" else b).astype(dt.int64) < 0,
+                    y,
+                    op(*(convert(x, dt.uint64) for x in (a, b))),
+                )
+        return y
+
+    return _named(function, op, "each pair of elements")
+
+
+def _rounding(op: Elementwise) -> Callable[[ArrayLike], Tensor]:
+    def function(x: ArrayLike, /) -> Tensor:
+        x = operand(x)
+        return apply(op, x) if x.dtype.kind in "fc" else x
+
+    return _named(function, op, "each element")
+
+
+floor = _rounding(scalar.floor)
+ceil = _rounding(scalar.ceil)
+trunc = _rounding(scalar.trunc)
 sqrt = _unary(scalar.sqrt)
 rsqrt = _unary(scalar.rsqrt)
 exp = _unary(scalar.exp)
@@ -122,14 +174,12 @@ atanh = _unary(scalar.atanh)
 abs = _unary(scalar.abs)
 sign = _unary(scalar.sign)
 square = _unary(scalar.square)
-negative = _unary(scalar.negative)
 isnan = _unary(scalar.isnan)
 isinf = _unary(scalar.isinf)
 isfinite = _unary(scalar.isfinite)
 signbit = _unary(scalar.signbit)
 bitwise_invert = _unary(scalar.bitwise_invert)
 add = _binary(scalar.add)
-subtract = _binary(scalar.subtract)
 multiply = _binary(scalar.multiply)
 remainder = _binary(scalar.remainder)
 fmod = _binary(scalar.fmod)
@@ -141,10 +191,10 @@ copysign = _binary(scalar.copysign)
 nextafter = _binary(scalar.nextafter)
 logaddexp = _binary(scalar.logaddexp)
 atan2 = _binary(scalar.atan2)
-equal = _binary(scalar.equal)
-not_equal = _binary(scalar.not_equal)
-less = _binary(scalar.less)
-less_equal = _binary(scalar.less_equal)
+equal = _comparison(scalar.equal)
+not_equal = _comparison(scalar.not_equal)
+less = _comparison(scalar.less)
+less_equal = _comparison(scalar.less_equal)
 bitwise_and = _binary(scalar.bitwise_and)
 bitwise_or = _binary(scalar.bitwise_or)
 bitwise_xor = _binary(scalar.bitwise_xor)
@@ -163,9 +213,43 @@ def divide(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     return apply(scalar.divide, *parts)
 
 
+def _is_bool(x: ArrayLike) -> bool:
+    return x.spec.dtype is dt.bool_ if isinstance(x, Tensor) else isinstance(x, bool | np.bool_)
+
+
+def subtract(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
+    """`x1 - x2`."""
+    if _is_bool(x1) and _is_bool(x2):
+        raise DTypeError("subtract: is not defined for bool; use x1 ^ x2, or convert one with astype")
+    return apply(scalar.subtract, x1, x2)
+
+
+def negative(x: ArrayLike, /) -> Tensor:
+    """`-x`."""
+    if _is_bool(x):
+        raise DTypeError("negative: is not defined for bool; use ~x, or convert it with astype")
+    return apply(scalar.negative, x)
+
+
+def positive(x: ArrayLike, /) -> Tensor:
+    """`+x`."""
+    return operand(x)
+
+
+def reciprocal(x: ArrayLike, /) -> Tensor:
+    """`1 / x`. Integers give float64."""
+    return divide(1, x)
+
+
 def pow(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1 ** x2`."""
-    return square(x1) if type(x2) is int and x2 == 2 else apply(scalar.pow, x1, x2)
+    """`x1 ** x2`. Whole-number powers have exact derivatives of every order, at 0 too."""
+    if type(x2) in (int, float) and isinstance(x1, Tensor):
+        if x2 in (2, 3, 4) and x1.dtype.kind in ("fc" if type(x2) is float else "fciu"):
+            y = square(x1)
+            return y if x2 == 2 else y * x1 if x2 == 3 else square(y)
+        if x2 < 0 and type(x2) is int and x1.dtype.kind in "biu":
+            raise ArgumentError(f"pow: an integer to the power {x2} is no integer; write {float(x2)}")
+    return apply(scalar.pow, x1, x2)
 
 
 def greater(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
@@ -178,9 +262,49 @@ def greater_equal(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     return less_equal(x2, x1)
 
 
-def round(x: ArrayLike, /) -> Tensor:
-    """The nearest whole number; halves go to the even one."""
-    return apply(scalar.rint, x)
+def _truth(x: ArrayLike) -> Tensor:
+    return convert(operand(x), dt.bool_)
+
+
+def logical_and(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
+    """Whether neither element is zero."""
+    return _truth(x1) & _truth(x2)
+
+
+def logical_or(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
+    """Whether either element is not zero."""
+    return _truth(x1) | _truth(x2)
+
+
+def logical_xor(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
+    """Whether just one of the elements is zero."""
+    return _truth(x1) ^ _truth(x2)
+
+
+def logical_not(x: ArrayLike, /) -> Tensor:
+    """Whether the element is zero."""
+    return ~_truth(x)
+
+
+def isclose(
+    a: ArrayLike, b: ArrayLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    """Whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
+    a, b = (inexact(x.detach()) for x in promote("isclose", a, b))
+    close = ((abs(a - b) <= atol + rtol * abs(b)) & isfinite(b)) | (a == b)
+    return close | (isnan(a) & isnan(b)) if equal_nan else close
+
+
+def by_parts(function: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
+    """`function(x, *args)`, applied to the real and imaginary parts apart if `x` is complex."""
+    if x.spec.dtype.kind != "c":
+        return function(x, *args)
+    return complex(function(x.real, *args), function(x.imag, *args))
+
+
+def abs_squared(x: Tensor) -> Tensor:
+    """`abs(x) ** 2` as a polynomial, with no kink to differentiate through."""
+    return square(x.real) + square(x.imag) if x.dtype.kind == "c" else square(x)
 
 
 def real(x: ArrayLike, /) -> Tensor:
@@ -201,14 +325,11 @@ def conj(x: ArrayLike, /) -> Tensor:
     return scalar.conj(x) if x.dtype.kind == "c" else x
 
 
-def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
-    """`x1` where `condition` holds, else `x2`. The side not taken adds nothing to a derivative, not even NaN."""
-    return scalar.where(convert(operand(condition), dt.bool_), *promote("where", x1, x2))
-
-
-def astype(x: ArrayLike, dtype: dt.DTypeLike, /) -> Tensor:
-    """`x` in another dtype. A real dtype takes the real part."""
-    return convert(operand(x), dt.as_dtype(dtype))
+def where(condition: ArrayLike, x1: ArrayLike = None, x2: ArrayLike = None, /) -> Tensor:
+    """`x1` where `condition` holds, else `x2`. The other side adds nothing to a derivative, not even NaN."""
+    if x1 is None or x2 is None:
+        raise ArgumentError("where: needs both x1 and x2; for the indices where it holds, use pb.nonzero")
+    return scalar.where(_truth(condition), *promote("where", x1, x2))
 
 
 def stop_gradient(x: Any) -> Any:

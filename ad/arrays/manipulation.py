@@ -1,34 +1,125 @@
-"""Changing shapes, and joining tensors."""
+"""Changing shapes, and joining and splitting tensors."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pullback.arrays.promotion import ArrayLike, Axes, as_axes, as_axis, as_shape, operand, promote
+import numpy as np
+
+from pullback.arrays.promotion import ArrayLike, Axes, as_axes, as_axis, as_shape, as_size, operand, promote
+from pullback.core import spec
+from pullback.core.spec import Shape
 from pullback.core.tensor import Tensor
-from pullback.errors import ShapeError
+from pullback.errors import ArgumentError, ShapeError
 from pullback.ops import assemble, views
 
 __all__ = [
+    "append",
+    "array_split",
+    "atleast_1d",
+    "atleast_2d",
+    "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
+    "column_stack",
     "concat",
+    "concatenate",
+    "expand_dims",
+    "flip",
+    "fliplr",
+    "flipud",
+    "hstack",
     "matrix_transpose",
     "moveaxis",
+    "ndim",
     "permute_dims",
+    "ravel",
     "reshape",
+    "roll",
+    "shape",
+    "size",
+    "split",
+    "squeeze",
     "stack",
+    "swapaxes",
+    "tile",
     "transpose",
+    "unstack",
+    "vstack",
 ]
 
 
-def reshape(x: ArrayLike, /, shape: Any, *, copy: bool | None = None) -> Tensor:
-    """The same elements in C order, in another shape. One size may be -1."""
+def shape(x: ArrayLike, /) -> Shape:
+    """The size of each axis."""
+    return (x if isinstance(x, np.ndarray) else operand(x)).shape
+
+
+def ndim(x: ArrayLike, /) -> int:
+    """The number of axes."""
+    return len(shape(x))
+
+
+def size(x: ArrayLike, /, axis: Axes = None) -> int:
+    """The number of elements, along `axis` or in all."""
+    sizes = shape(x)
+    return math.prod(sizes[a] for a in as_axes("size", axis, len(sizes)))
+
+
+def reshape(x: ArrayLike, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
+    """The same elements in another shape. One size may be -1. `copy` has no effect on immutable values."""
     x, shape = operand(x), as_shape("reshape", shape)
-    if shape.count(-1) == 1 and (rest := -math.prod(shape)) > 0 and x.size % rest == 0:
-        shape = tuple(x.size // rest if size == -1 else size for size in shape)
-    return views.reshaped(x, shape)
+    if min(shape, default=0) < 0:
+        rest = -math.prod(shape)
+        if [n for n in shape if n < 0] != [-1] or not rest or x.size % rest:
+            raise ShapeError(f"reshape: no one size in place of -1 makes shape {shape} hold {x.spec}")
+        shape = tuple(x.size // rest if n == -1 else n for n in shape)
+    if order == "C":
+        return views.reshaped(x, shape)
+    if order != "F":
+        raise ArgumentError(
+            f"reshape: tensors have no memory order, so order must be 'C' or 'F'; got {order!r}"
+        )
+    return views.reshaped(x.T, shape[::-1]).T
+
+
+def ravel(x: ArrayLike, /, order: str = "C") -> Tensor:
+    """The elements as a vector."""
+    return reshape(x, -1, order)
+
+
+def expand_dims(x: ArrayLike, /, axis: Axes = 0) -> Tensor:
+    """`x` with new axes of size 1 at the given places of the result."""
+    x = operand(x)
+    rank = x.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
+    new, sizes = as_axes("expand_dims", axis, rank), iter(x.shape)
+    return views.reshaped(x, [1 if i in new else next(sizes) for i in range(rank)])
+
+
+def squeeze(x: ArrayLike, /, axis: Axes = None) -> Tensor:
+    """`x` without the given axes of size 1; by default, without any."""
+    x = operand(x)
+    axes = as_axes("squeeze", axis, x.ndim)
+    if axis is not None and any(x.shape[a] != 1 for a in axes):
+        raise ShapeError(f"squeeze: axis {axis} of {x.spec} does not have size 1; index or reduce it instead")
+    return views.reshaped(x, [n for i, n in enumerate(x.shape) if n != 1 or i not in axes])
+
+
+def _at_least(rank: int, x: ArrayLike) -> Tensor:
+    x = operand(x)
+    return views.reshaped(x, (1,) * (rank - x.ndim) + x.shape)
+
+
+def atleast_1d(x: ArrayLike, /) -> Tensor:
+    """A scalar as a vector; anything else as it is."""
+    return _at_least(1, x)
+
+
+def atleast_2d(x: ArrayLike, /) -> Tensor:
+    """A scalar or a vector as a matrix of one row; anything else as it is."""
+    return _at_least(2, x)
 
 
 def transpose(x: ArrayLike, /, axes: Axes = None) -> Tensor:
@@ -43,19 +134,34 @@ def transpose(x: ArrayLike, /, axes: Axes = None) -> Tensor:
 permute_dims = transpose
 
 
-def moveaxis(x: ArrayLike, source: Axes, destination: Axes, /) -> Tensor:
+def moveaxis(x: ArrayLike, /, source: Axes, destination: Axes) -> Tensor:
     """`x` with the `source` axes moved to `destination`."""
     x = operand(x)
-    moved = dict(
-        zip(as_axes("moveaxis", destination, x.ndim), as_axes("moveaxis", source, x.ndim), strict=True)
-    )
-    rest = (axis for axis in range(x.ndim) if axis not in moved.values())
-    return views.transposed(x, [moved[i] if i in moved else next(rest) for i in range(x.ndim)])
+    old, new = as_axes("moveaxis", source, x.ndim), as_axes("moveaxis", destination, x.ndim)
+    if len(old) != len(new):
+        raise ShapeError(f"moveaxis: each of the axes {source} needs one destination; got {destination}")
+    rest = (axis for axis in range(x.ndim) if axis not in old)
+    return views.transposed(x, [old[new.index(i)] if i in new else next(rest) for i in range(x.ndim)])
+
+
+def swapaxes(x: ArrayLike, /, axis1: int, axis2: int) -> Tensor:
+    """`x` with two axes exchanged."""
+    x = operand(x)
+    a, b = as_axis("swapaxes", axis1, x.ndim), as_axis("swapaxes", axis2, x.ndim)
+    return views.transposed(x, [b if i == a else a if i == b else i for i in range(x.ndim)])
 
 
 def matrix_transpose(x: ArrayLike, /) -> Tensor:
-    """`x` with its last two axes swapped."""
-    return moveaxis(x, -2, -1)
+    """`x` with its last two axes exchanged."""
+    x = operand(x)
+    if x.ndim < 2:
+        raise ShapeError(f"matrix_transpose: needs a matrix or a stack of them; got {x.spec}")
+    return views.transpose(x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def broadcast_shapes(*shapes: Any) -> Shape:
+    """The shape that tensors of these shapes broadcast to."""
+    return spec.broadcast_shapes("broadcast_shapes", *(as_shape("broadcast_shapes", s) for s in shapes))
 
 
 def broadcast_to(x: ArrayLike, /, shape: Any) -> Tensor:
@@ -63,16 +169,142 @@ def broadcast_to(x: ArrayLike, /, shape: Any) -> Tensor:
     return views.broadcasted(operand(x), as_shape("broadcast_to", shape))
 
 
-def concat(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Tensor:
-    """Join tensors along an existing axis."""
-    xs = promote("concat", *arrays)
-    return assemble.concatenate(*xs, axis=as_axis("concat", axis, xs[0].ndim))
+def broadcast_arrays(*arrays: ArrayLike) -> list[Tensor]:
+    """The tensors, broadcast to one shape."""
+    xs = [operand(x) for x in arrays]
+    common = spec.broadcast_shapes("broadcast_arrays", *(x.shape for x in xs))
+    return [views.broadcasted(x, common) for x in xs]
 
 
-def stack(arrays: Sequence[ArrayLike], /, axis: int = 0) -> Tensor:
-    """Join tensors along a new axis."""
-    xs = promote("stack", *arrays)
+def tile(x: ArrayLike, /, reps: Any) -> Tensor:
+    """`x` repeated whole, `reps` times along each of its last axes."""
+    counts = [as_size("tile", count) for count in as_shape("tile", reps)]
+    x = _at_least(len(counts), x)
+    for axis, count in enumerate(counts, x.ndim - len(counts)):
+        if count != 1:
+            before, after = x.shape[:axis], x.shape[axis:]
+            outer, inner = math.prod(before), math.prod(after)
+            copies = views.broadcasted(views.reshaped(x, (outer, 1, inner)), (outer, count, inner))
+            x = views.reshaped(copies, (*before, count * after[0], *after[1:]))
+    return x
+
+
+def sliced(x: Tensor, picks: Mapping[int, range]) -> Tensor:
+    """The elements of `x` in a range of each of some axes."""
+    whole = [range(n) for n in x.shape]
+    ranges = [picks.get(axis, full) or range(0) for axis, full in enumerate(whole)]
+    if ranges == whole:
+        return x
+    starts, steps = tuple(r.start for r in ranges), tuple(r.step for r in ranges)
+    return views.slice_(x, starts=starts, steps=steps, shape=tuple(map(len, ranges)))
+
+
+def flip(x: ArrayLike, /, axis: Axes = None) -> Tensor:
+    """`x` reversed along `axis`; by default, along all."""
+    x = operand(x)
+    return sliced(x, {a: range(x.shape[a])[::-1] for a in as_axes("flip", axis, x.ndim)})
+
+
+def flipud(x: ArrayLike, /) -> Tensor:
+    """`x` with its rows reversed."""
+    return flip(x, 0)
+
+
+def fliplr(x: ArrayLike, /) -> Tensor:
+    """`x` with its columns reversed."""
+    return flip(x, 1)
+
+
+def roll(x: ArrayLike, /, shift: Any, axis: Axes = None) -> Tensor:
+    """`x` shifted in a circle along each of `axis`; by default, as if it were flat."""
+    x = operand(x)
+    if axis is None:
+        return views.reshaped(roll(ravel(x), shift, 0), x.shape)
+    shifts, axes = as_shape("roll", shift), [as_axis("roll", a, x.ndim) for a in as_shape("roll", axis)]
+    (count,) = spec.broadcast_shapes("roll", (len(shifts),), (len(axes),))
+    for i in range(count):
+        along = axes[i % len(axes)]
+        n = x.shape[along]
+        if cut := n and -shifts[i % len(shifts)] % n:
+            x = assemble.concatenate(
+                *(sliced(x, {along: r}) for r in (range(cut, n), range(cut))), axis=along
+            )
+    return x
+
+
+def _parts(name: str, arrays: Iterable[ArrayLike]) -> list[Tensor]:
+    if not (parts := list(arrays)):
+        raise ShapeError(f"{name}: needs at least one tensor")
+    return promote(name, *parts)
+
+
+def concat(arrays: Iterable[ArrayLike], /, axis: int | None = 0) -> Tensor:
+    """Join tensors along an existing axis. With `axis=None` they are flattened first."""
+    xs = _parts("concat", arrays)
+    if axis is None:
+        xs, axis = [ravel(x) for x in xs], 0
+    if not xs[0].ndim:
+        raise ShapeError("concat: 0-d tensors have no axis to join along; use stack")
+    axis = as_axis("concat", axis, xs[0].ndim)
+    return assemble.concatenate(*xs, axis=axis) if len(xs) > 1 else xs[0]
+
+
+concatenate = concat
+
+
+def stack(arrays: Iterable[ArrayLike], /, axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis."""
+    xs = _parts("stack", arrays)
+    if len(shapes := {x.shape for x in xs}) > 1:
+        raise ShapeError(f"stack: shapes must be equal; got {sorted(shapes)}. Pad them, or use concat")
     axis = as_axis("stack", axis, xs[0].ndim + 1)
-    return assemble.concatenate(
-        *(views.reshape(x, shape=(*x.shape[:axis], 1, *x.shape[axis:])) for x in xs), axis=axis
-    )
+    grown = (*xs[0].shape[:axis], 1, *xs[0].shape[axis:])
+    return concat([views.reshape(x, shape=grown) for x in xs], axis)
+
+
+def append(x: ArrayLike, values: ArrayLike, /, axis: int | None = None) -> Tensor:
+    """`x` followed by `values`."""
+    return concat([x, values], axis)
+
+
+def vstack(arrays: Iterable[ArrayLike], /) -> Tensor:
+    """Join tensors along the first axis, with vectors as rows."""
+    return concat([atleast_2d(x) for x in _parts("vstack", arrays)])
+
+
+def hstack(arrays: Iterable[ArrayLike], /) -> Tensor:
+    """Join tensors along the second axis, or vectors end to end."""
+    xs = [atleast_1d(x) for x in _parts("hstack", arrays)]
+    return concat(xs, int(xs[0].ndim > 1))
+
+
+def column_stack(arrays: Iterable[ArrayLike], /) -> Tensor:
+    """Join tensors along the second axis, with vectors as columns."""
+    return concat([x if x.ndim > 1 else atleast_2d(x).T for x in _parts("column_stack", arrays)], 1)
+
+
+def array_split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    """Cut `x` before each of some indices, or into a number of parts whose sizes differ by at most 1."""
+    x = operand(x)
+    axis = as_axis("split", axis, x.ndim)
+    cuts, n = list(as_shape("split", indices_or_sections)), x.shape[axis]
+    if not np.iterable(indices_or_sections):
+        if (count := cuts[0]) < 1:
+            raise ArgumentError(f"split: the number of parts must be positive; got {count}")
+        cuts = [i * (n // count) + min(i, n % count) for i in range(1, count)]
+    return [sliced(x, {axis: range(n)[a:b]}) for a, b in itertools.pairwise([0, *cuts, n])]
+
+
+def split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    """Cut `x` before each of some indices, or into a number of equal parts."""
+    parts = array_split(x, indices_or_sections, axis)
+    if not np.iterable(indices_or_sections) and size(x, axis) % len(parts):
+        raise ShapeError(f"split: {len(parts)} does not divide axis {axis} of {shape(x)}; use array_split")
+    return parts
+
+
+def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """The slices of `x` along `axis`: the inverse of `stack`."""
+    x = operand(x)
+    axis = as_axis("unstack", axis, x.ndim)
+    return tuple(squeeze(sliced(x, {axis: range(i, i + 1)}), axis) for i in range(x.shape[axis]))

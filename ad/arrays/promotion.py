@@ -15,7 +15,7 @@ from pullback.core.devices import resolve
 from pullback.core.spec import Shape
 from pullback.core.staging import is_staging
 from pullback.core.tensor import Tensor
-from pullback.errors import ArgumentError, AxisError, DTypeError
+from pullback.errors import AxisError, DTypeError, OutOfRangeError, ShapeError, TracerError
 from pullback.ops import scalar
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.transfer import place
@@ -26,14 +26,22 @@ Axes = int | Sequence[int] | None
 
 
 def operand(x: ArrayLike) -> Tensor:
-    """`x` as a tensor. Scalars go with any device, and a NumPy array counts as being on the CPU."""
+    """`x` as a tensor. Scalars and lists go with any device, and a NumPy array counts as being on the CPU."""
     if isinstance(x, Tensor):
         return x
-    if isinstance(x, np.generic):
-        return literal(x, dt.as_dtype(x.dtype))
-    if isinstance(x, int | float | complex):
-        return literal(x, dt.as_dtype(np.result_type(x)))
+    if type(x) in dt.OF_PYTHON and not (type(x) is int and x.bit_length() > 63):
+        return literal(x, dt.OF_PYTHON[type(x)])
+    if isinstance(x, list | tuple | range | np.generic | int | float | complex):
+        return xp.conversion.unplaced(x)
     return xp.asarray(x, device="cpu" if isinstance(x, np.ndarray) else None)
+
+
+def inexact(x: ArrayLike, dtype: dt.DTypeLike = None) -> Tensor:
+    """`x` as a floating or complex tensor, of the precision of `dtype`. Integers give float64."""
+    x = operand(x)
+    if dtype is not None:
+        return convert(x, (dt.complex_of if x.dtype.kind == "c" else dt.inexact_of)(dt.as_dtype(dtype)))
+    return x if x.spec.dtype.kind in "fc" else convert(x, dt.float64)
 
 
 def convert(x: Tensor, dtype: dt.DType) -> Tensor:
@@ -81,24 +89,35 @@ def promote(name: str, *values: ArrayLike, dtypes: Sequence[dt.DType] = dt.ALL) 
     try:
         return [convert(x, dtype) if isinstance(x, Tensor) else literal(x, dtype) for x in parts]
     except OverflowError as error:
-        raise _OutOfRangeError(f"{name}: {error}; convert the tensor to a wider dtype with astype") from None
+        raise OutOfRangeError(f"{name}: {error}; convert the tensor to a wider dtype with astype") from None
 
 
-class _OutOfRangeError(ArgumentError, OverflowError):
-    """A Python integer does not fit the dtype that it is used with."""
+@functools.lru_cache(4096, typed=True)
+def _keeps(op: Elementwise, dtype: dt.DType, other: dt.DType | type) -> bool:
+    """Whether `op` takes a tensor of `dtype` as it is, beside another dtype or a type of Python number."""
+    beside = other is dtype or (dtype.kind in "fc" and (other is float or other is bool))
+    return beside and dtype in op.dtypes
 
 
 def apply(op: Elementwise, *values: ArrayLike) -> Tensor:
     """Call an elementwise op on promoted `values`."""
-    try:
-        dtype = values[0].spec.dtype
-        canonical = values[-1].spec.dtype is dtype and len(values) < 3 and dtype in op.dtypes
-    except AttributeError:
-        canonical = False
-    if canonical:
-        return op(*values)
+    if len(values) < 3:  # the common calls skip promotion
+        a, b = values[0], values[-1]
+        if isinstance(a, Tensor):
+            dtype = a.spec.dtype
+            if isinstance(b, Tensor):
+                if _keeps(op, dtype, b.spec.dtype):
+                    return op(*values)
+            elif _keeps(op, dtype, _number_kind(b)):
+                return op(a, literal(b, dtype))
+        elif isinstance(b, Tensor) and _keeps(op, b.spec.dtype, _number_kind(a)):
+            return op(literal(a, b.spec.dtype), b)
     result = op(*promote(op.name, *values, dtypes=op.dtypes))
     return result if result.engine or any(isinstance(x, Tensor) for x in values) else created(result)
+
+
+def _number_kind(x: object) -> type:
+    return float if type(x) is int and x.bit_length() < 64 else type(x)
 
 
 def created(x: Tensor, device: Any = None) -> Tensor:
@@ -106,10 +125,12 @@ def created(x: Tensor, device: Any = None) -> Tensor:
     return x if is_staging() else place(x, resolve(device))
 
 
-def as_axis(name: str, axis: int, ndim: int) -> int:
+def as_axis(name: str, axis: Any, ndim: int) -> int:
     """`axis` counted from the front."""
     try:
         index = operator.index(axis)
+    except TracerError:
+        raise
     except TypeError:
         raise DTypeError(f"{name}: an axis must be an integer; got {axis!r}") from None
     if not -ndim <= index < ndim:
@@ -121,9 +142,9 @@ def as_axes(name: str, axis: Axes, ndim: int) -> Shape:
     """Distinct axes counted from the front, in the order given. None means all."""
     if axis is None:
         return tuple(range(ndim))
-    axes = tuple(
-        [as_axis(name, a, ndim) for a in (axis if isinstance(axis, tuple | list | range) else (axis,))]
-    )  # type: ignore[arg-type]
+    if isinstance(axis, int) or not np.iterable(axis):
+        return (as_axis(name, axis, ndim),)
+    axes = tuple([as_axis(name, a, ndim) for a in axis])
     if len(set(axes)) != len(axes):
         raise AxisError(f"{name}: axes {axis} name one axis twice")
     return axes
@@ -133,7 +154,15 @@ def as_shape(name: str, shape: Any) -> Shape:
     """An int or a sequence of ints as a tuple of Python ints."""
     try:
         return tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
+    except TracerError:
+        raise
     except TypeError:
-        raise DTypeError(
-            f"{name}: a shape must be an integer or a sequence of integers; got {shape!r}"
-        ) from None
+        raise DTypeError(f"{name}: needs an integer or a sequence of integers; got {shape!r}") from None
+
+
+def as_size(name: str, size: Any) -> int:
+    """A count as a Python int."""
+    (count,) = as_shape(name, (size,))
+    if count < 0:
+        raise ShapeError(f"{name}: a size or a count cannot be negative; got {count}")
+    return count

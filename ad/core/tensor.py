@@ -19,6 +19,7 @@ from pullback.errors import DeviceError, DTypeError, ShapeError, TracerError
 if TYPE_CHECKING:
     from pullback.core.primitive import AnyOp, Params
 
+DLPACK_DEVICES = {BackendKind.CPU: 1, BackendKind.CUDA: 2}
 _levels = itertools.count(2)  # 0 computes, and 1 is the tape of `requires_grad`
 
 
@@ -65,6 +66,16 @@ def _operators(name: str) -> tuple[Callable[[Tensor, Any], Tensor], Callable[[Te
     return _operator(name), _operator(name, reflected=True)
 
 
+def _method(name: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, /, *args: Any, out: None = None, **kwargs: Any) -> Tensor:
+        if out is not None:  # `numpy.sum(x)` and its like call the method, and pass this
+            raise DTypeError(f"{name}: tensors are immutable, so there is no out=; use the result")
+        return getattr(xp, name)(self, *args, **kwargs)  # type: ignore[no-any-return]
+
+    method.__name__, method.__doc__ = name, f"`pullback.{name}` of this tensor."
+    return method
+
+
 class Tensor:
     """An immutable array on one device. Make one with `pullback.asarray`."""
 
@@ -94,6 +105,14 @@ class Tensor:
         return self.spec.size
 
     @property
+    def itemsize(self) -> int:
+        return self.spec.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.spec.nbytes
+
+    @property
     def device(self) -> Engine:
         return self.engine or resolve()
 
@@ -101,9 +120,9 @@ class Tensor:
         """This tensor on another device. Derivatives flow back through the transfer."""
         return xp.asarray(self, device=device)
 
-    def weakened(self) -> Tensor:
-        """This tensor, promoting as a Python number does."""
-        return _Weak(self.data, self.spec, self.engine)
+    def weakened(self, weak: bool = True) -> Tensor:
+        """This tensor, promoting as a Python number does, or with `weak=False` as its dtype does."""
+        return self if weak is self.weak else (_Weak if weak else Tensor)(self.data, self.spec, self.engine)
 
     # Reading values
 
@@ -164,6 +183,42 @@ class Tensor:
         taped = ", requires_grad=True" if self.requires_grad else ""
         return f"Tensor({values}{shape}, dtype={self.dtype}, device='{self.device}'{taped})"
 
+    # Other libraries
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        return xp.protocols.namespace(api_version)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
+        return xp.protocols.call_ufunc(ufunc, method, inputs, kwargs)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return xp.protocols.to_dlpack(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        kind = self.engine.kind if self.engine else BackendKind.CPU
+        return DLPACK_DEVICES[kind], getattr(self.engine, "index", 0)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return xp.protocols.cuda_array_interface(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return xp.protocols.pickled(self)
+
+    def __copy__(self) -> Tensor:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return xp.protocols.deep_copy(self)
+
     # The eager tape
 
     @property
@@ -172,7 +227,7 @@ class Tensor:
 
     @property
     def grad(self) -> Tensor | None:
-        """What `backward` has accumulated for a tensor made with `requires_grad=True`. Assign None to reset."""
+        """What `backward` has added up for a tensor made with `requires_grad=True`. Assign None to reset."""
         return None
 
     @grad.setter
@@ -220,6 +275,15 @@ class Tensor:
     def __pos__(self) -> Tensor:
         return self
 
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return other // self, other % self
+
+    def __round__(self, ndigits: int = 0) -> Tensor:
+        return xp.round(self, ndigits)
+
     def __invert__(self) -> Tensor:
         return xp.bitwise_invert(self)
 
@@ -236,6 +300,14 @@ class Tensor:
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(xp.any(self == value))
+
+    @property
+    def at(self) -> Any:
+        """Updates that give a new tensor: `x.at[i].set(value)`, `.add`, `.multiply`, `.min` and `.max`."""
+        return xp.indexing.At(self)
 
     @property
     def T(self) -> Tensor:
@@ -263,8 +335,42 @@ class Tensor:
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
         return xp.astype(self, dtype)
 
-    def reshape(self, *shape: Any) -> Tensor:
-        return xp.reshape(self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Tensor:
+        return xp.reshape(self, shape[0] if len(shape) == 1 else shape, order)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return xp.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    flatten = _method("ravel")
+    all = _method("all")
+    any = _method("any")
+    argmax = _method("argmax")
+    argmin = _method("argmin")
+    argsort = _method("argsort")
+    clip = _method("clip")
+    conjugate = _method("conjugate")
+    copy = _method("copy")
+    cumprod = _method("cumprod")
+    cumsum = _method("cumsum")
+    diagonal = _method("diagonal")
+    dot = _method("dot")
+    max = _method("max")
+    mean = _method("mean")
+    min = _method("min")
+    nonzero = _method("nonzero")
+    prod = _method("prod")
+    ravel = _method("ravel")
+    repeat = _method("repeat")
+    round = _method("round")
+    searchsorted = _method("searchsorted")
+    sort = _method("sort")
+    squeeze = _method("squeeze")
+    std = _method("std")
+    sum = _method("sum")
+    swapaxes = _method("swapaxes")
+    take = _method("take")
+    trace = _method("trace")
+    var = _method("var")
 
 
 _OPERANDS = (Tensor, int, float, complex, np.ndarray, np.generic, list, tuple)
@@ -283,11 +389,13 @@ class Tracer(Tensor):
     def concrete(self, use: str) -> Tensor:
         raise NotImplementedError
 
-    def weakened(self) -> Tensor:
+    def weakened(self, weak: bool = True) -> Tensor:
+        if weak is self.weak:
+            return self
         twin = object.__new__(type(self))
         for name in (*type(self).__slots__, "trace", "spec", "engine"):
             setattr(twin, name, getattr(self, name))
-        twin.weak = True
+        twin.weak = weak
         return twin
 
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback.core.dtypes import DType, bool_, int64
 from pullback.core.engine import BackendKind
 from pullback.core.primitive import Primitive, Rule
 from pullback.core.spec import Shape, Spec, dense_strides
@@ -16,7 +17,36 @@ from pullback.errors import ShapeError
 from pullback.ops import core, scalar, views
 
 unslice = core.add(Primitive("unslice"))  # (x, starts, steps, shape): zeros, with x where `slice_` reads
+update_slice = core.add(Primitive("update_slice"))  # (x, part, starts, steps): x, with part in that slice
 concatenate = core.add(Primitive("concatenate"))  # (*xs, axis)
+
+
+def along_axis(name: str, dtypes: Sequence[DType]) -> Primitive:
+    """A core op that works along its parameter `axis`, and maps over the other axes of its operands."""
+    op = core.add(Primitive(name, dtypes=dtypes))
+    op.def_batch(lambda batched, *xs, axis, **more: op(*views.batch_all(batched, xs), axis=axis + 1, **more))
+    return op
+
+
+def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """`shape` with `sizes` in place of `axis`."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def coordinate(shape: Shape, axis: int) -> Tensor:
+    """Each element's position along `axis`, in a form that broadcasts to `shape`."""
+    return views.reshaped(views.iota(size=shape[axis]), resized((1,) * len(shape), axis, shape[axis]))
+
+
+def span(x: Tensor, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
+    """The elements of `x` at `range(start, stop, step)` along `axis`."""
+    if range(start, stop, step) == range(x.shape[axis]):
+        return x
+    starts, steps = resized((0,) * x.ndim, axis, start), resized((1,) * x.ndim, axis, step)
+    return views.slice_(
+        x, starts=starts, steps=steps, shape=resized(x.shape, axis, len(range(start, stop, step)))
+    )
+
 
 unslice.def_infer(lambda x, *, starts, steps, shape: x.with_shape(shape))
 unslice.def_transpose(0)(lambda ct, x, **params: views.slice_(ct, **params | {"shape": x.shape}))
@@ -45,9 +75,9 @@ def _placed(x: Tensor, background: Tensor, starts: Shape, steps: Shape, shape: S
     """`background` with `x` in a slice of it, as index arithmetic that fuses with what reads it."""
     if not x.size:
         return views.broadcasted(background, shape)
-    index, inside = views.literal(0, np.dtype("int64")), views.literal(True, np.dtype("bool"))
+    index, inside = views.literal(0, int64), views.literal(True, bool_)
     for axis, (start, step, count, stride) in enumerate(zip(starts, steps, x.shape, dense_strides(x.shape))):
-        i = views.reshaped(views.iota(size=shape[axis]), (shape[axis], *(1,) * (x.ndim - axis - 1)))
+        i = coordinate(shape, axis)
         if (start, step, count) != (0, 1, shape[axis]):
             i = i - start if step > 0 else start - i
             if abs(step) > 1:
@@ -60,6 +90,38 @@ def _placed(x: Tensor, background: Tensor, starts: Shape, steps: Shape, shape: S
 @core.decompose(unslice, BackendKind.CUDA)
 def _unslice_fused(x: Tensor, *, starts: Shape, steps: Shape, shape: Shape) -> Tensor:
     return _placed(x, views.literal(0, x.dtype), starts, steps, shape)
+
+
+update_slice.def_infer(lambda x, part, *, starts, steps: x)
+
+
+@update_slice.def_transpose()
+def _update_transpose(ct: Tensor, x: Any, part: Any, **params: Shape) -> tuple[Tensor, Tensor]:
+    taken = views.slice_(ct, shape=part.shape, **params)
+    return update_slice(ct, views.zeros(taken.spec), **params), taken
+
+
+@update_slice.def_batch
+def _update_batch(batched: Sequence[bool], *operands: Tensor, starts: Shape, steps: Shape) -> Tensor:
+    return update_slice(*views.batch_all(batched, operands), starts=(0, *starts), steps=(1, *steps))
+
+
+@core.implement(update_slice, BackendKind.CPU)
+def _update_plan(x: Spec, part: Spec, *, starts: Shape, steps: Shape) -> Rule:
+    index = views.as_slices(starts, steps, part.shape)
+
+    def run(a: Any, b: Any) -> Any:
+        out = a.copy()
+        if part.size:
+            out[index] = b
+        return out
+
+    return run
+
+
+core.decompose(
+    update_slice, BackendKind.CUDA, lambda x, part, **params: _placed(part, x, shape=x.shape, **params)
+)
 
 
 @concatenate.def_infer

@@ -9,6 +9,7 @@ import numpy as np
 
 from pullback.core.dtypes import ALL, Array, bool_, int64
 from pullback.core.failure import Failure
+from pullback.core.spec import broadcast_shapes
 from pullback.core.state import state
 from pullback.core.tensor import Tensor
 from pullback.ops import core, scalar, views
@@ -24,9 +25,11 @@ def _numpy(x: Array, bad: Array, detail: Array, *, failure: Failure) -> Array:
     shape = x.shape if bad.size == detail.size == 1 and x.ndim >= max(bad.ndim, detail.ndim) else None
     if shape is not None and not bad:
         return x
-    x, bad, detail = np.broadcast_arrays(x, bad, detail)
-    if not bad.any():
+    shape = broadcast_shapes("guard", x.shape, bad.shape, detail.shape)  # NumPy's stops at 32 axes
+    x = x if x.shape == shape else np.broadcast_to(x, shape)
+    if not (x.size and bad.any()):
         return x
+    bad, detail = np.broadcast_to(bad, shape), np.broadcast_to(detail, shape)
     if failure.is_warning or state.on_error != "nan":
         failure.report(int(detail[bad][0]))
     return x if failure.is_warning else np.where(bad, poison(x.dtype), x).astype(x.dtype)

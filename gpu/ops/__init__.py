@@ -3,8 +3,21 @@
 from pullback.compiler.region import fused
 from pullback.core.engine import BackendKind
 from pullback.core.registry import Family, lazy
+from pullback.ops import cumulative as _cumulative
+from pullback.ops import gather
+from pullback.ops import sort as _sort
 
 _PLANS = {
+    _cumulative.cumulative_sum: "cumulative:plan_sum",
+    _cumulative.cumulative_prod: "cumulative:plan_product",
+    _cumulative.recurrence: "cumulative:plan_recurrence",
+    gather.scatter_set: "scatter:plan_set",
+    gather.scatter_add: "scatter:plan_add",
+    gather.scatter_multiply: "scatter:plan_multiply",
+    gather.scatter_min: "scatter:plan_min",
+    gather.scatter_max: "scatter:plan_max",
+    _sort.argsort: "sort:plan_argsort",
+    _sort.searchsorted: "sort:plan_search",
     fused: "fused:plan",
 }
 

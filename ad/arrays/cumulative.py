@@ -1,0 +1,83 @@
+"""Running sums and products, and differences."""
+
+from __future__ import annotations
+
+from pullback.arrays.indexing import flat_or_along
+from pullback.arrays.promotion import ArrayLike, as_axis, as_shape, convert, operand, promote
+from pullback.core import dtypes as dt
+from pullback.core.devices import following
+from pullback.core.primitive import Primitive
+from pullback.core.tensor import Tensor
+from pullback.errors import ArgumentError, DTypeError, ShapeError
+from pullback.ops import cumulative, views
+from pullback.ops.assemble import concatenate, resized, span
+
+__all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "diff"]
+
+
+def _running(
+    op: Primitive, x: ArrayLike, axis: int | None, dtype: dt.DTypeLike, initial: int | None
+) -> Tensor:
+    x, axis = flat_or_along(op.name, x, axis)
+    default = {"b": dt.int64, "i": dt.int64, "u": dt.uint64}.get(x.dtype.kind, x.dtype)
+    x = convert(x, default if dtype is None else dt.as_dtype(dtype))
+    if x.dtype not in op.dtypes:
+        raise DTypeError(f"{op.name}: dtype must be a number type; got {x.dtype}")
+    y = op(x, axis=axis, reverse=False)
+    if initial is None:
+        return y
+    with following([y]):
+        first = views.broadcast(views.literal(initial, y.dtype), shape=resized(y.shape, axis, 1))
+    return concatenate(first, y, axis=axis)
+
+
+def _with_axis(name: str, x: ArrayLike, axis: int | None) -> Tensor:
+    x = operand(x)
+    if axis is None and x.ndim > 1:
+        raise ShapeError(f"{name}: give an axis for {x.spec}, or flatten it first")
+    return x  # type: ignore[no-any-return]
+
+
+def cumulative_sum(
+    x: ArrayLike, /, *, axis: int | None = None, dtype: dt.DTypeLike = None, include_initial: bool = False
+) -> Tensor:
+    """The running sum along `axis`. With `include_initial` it starts with 0."""
+    x = _with_axis("cumulative_sum", x, axis)
+    return _running(cumulative.cumulative_sum, x, axis, dtype, 0 if include_initial else None)
+
+
+def cumulative_prod(
+    x: ArrayLike, /, *, axis: int | None = None, dtype: dt.DTypeLike = None, include_initial: bool = False
+) -> Tensor:
+    """The running product along `axis`. With `include_initial` it starts with 1."""
+    x = _with_axis("cumulative_prod", x, axis)
+    return _running(cumulative.cumulative_prod, x, axis, dtype, 1 if include_initial else None)
+
+
+def cumsum(x: ArrayLike, /, axis: int | None = None, dtype: dt.DTypeLike = None) -> Tensor:
+    """The running sum along `axis`; by default, of the flattened `x`."""
+    return _running(cumulative.cumulative_sum, x, axis, dtype, None)
+
+
+def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: dt.DTypeLike = None) -> Tensor:
+    """The running product along `axis`; by default, of the flattened `x`."""
+    return _running(cumulative.cumulative_prod, x, axis, dtype, None)
+
+
+def diff(
+    x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
+) -> Tensor:
+    """The `n`-th differences along `axis`, after joining `prepend` and `append` to its ends."""
+    x, (n,) = operand(x), as_shape("diff", n)
+    axis = as_axis("diff", axis, x.ndim)
+    if n < 0:
+        raise ArgumentError(f"diff: n must not be negative; got {n}")
+    if n and (prepend is not None or append is not None):
+        with following([x]):
+            parts = promote("diff", *(part for part in (prepend, x, append) if part is not None))
+            edge = resized(x.shape, axis, 1)
+            x = concatenate(*(p if p.ndim else views.broadcast(p, shape=edge) for p in parts), axis=axis)
+    for size in range(x.shape[axis], max(x.shape[axis] - n, 0), -1):
+        later, earlier = span(x, axis, 1, size), span(x, axis, 0, size - 1)
+        x = later != earlier if x.dtype is dt.bool_ else later - earlier
+    return x  # type: ignore[no-any-return]

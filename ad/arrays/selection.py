@@ -1,0 +1,241 @@
+"""Reading a NumPy index: a static slice, and then index arrays and masks into what it leaves."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback.arrays.promotion import convert
+from pullback.core import dtypes as dt
+from pullback.core.devices import common_engine, resolve
+from pullback.core.eager import EAGER
+from pullback.core.failure import Failure, user_line
+from pullback.core.spec import Spec, broadcast_shapes
+from pullback.core.state import setting
+from pullback.core.tensor import Tensor
+from pullback.errors import ArgumentError, DTypeError, IndexingError, ShapeError, TracerError
+from pullback.ops import scalar, views
+from pullback.ops.guard import guard
+from pullback.ops.reduce import reduce_sum
+from pullback.ops.sort import true_positions
+
+Indices = Tensor | dt.Array  # an array is known on the host, where it is checked at once
+
+
+def as_indices(name: str, x: Tensor, value: Any) -> Indices:
+    """Integers or a mask to index `x` with. Lists go to any device; a NumPy array counts as on the CPU."""
+    if isinstance(value, np.ndarray) and value.ndim:
+        common_engine(name, (x, Tensor(value, x.spec, resolve("cpu"))))
+    elif isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+        import pullback.arrays as xp
+
+        value = xp.stack(value)
+    if not isinstance(value, Tensor):
+        try:
+            value = np.asarray(value, dt.int64 if _is_empty_sequence(value) else None)
+        except ValueError:
+            raise IndexingError(
+                f"{name}: a nested list of indices must not be ragged; got {value!r}"
+            ) from None
+    if value.dtype.kind not in "biu":
+        raise IndexingError(
+            f"{name}: an index must be an integer, a slice, ..., None, or an array of integers or "
+            f"booleans; got {value.dtype} values"
+        )
+    return value  # type: ignore[no-any-return]
+
+
+def _is_empty_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) and not np.size(value)
+
+
+def as_tensor(indices: Indices) -> Tensor:
+    """A tensor of the same values. Those of an array are copied, and go to any device."""
+    if isinstance(indices, Tensor):
+        return indices
+    return Tensor(np.array(indices, order="C"), Spec(indices.shape, indices.dtype), None)
+
+
+def known(x: Tensor, use: str) -> Tensor:
+    """The plain tensor under `x`, on whose values the shape of a result depends."""
+    try:
+        return x.concrete(use)
+    except TracerError:
+        x.trace.check_open()
+        raise TracerError(
+            f"{user_line()}: the shape of the result of {use} depends on the values of a {x.spec}, which are "
+            "not known under jit, vmap, scan, while_loop, cond or checkpoint. Keep the shape fixed, with "
+            "pb.where(mask, a, b), x.at[mask].set(scalar), or the size= argument of nonzero and repeat"
+        ) from None
+
+
+def positions_of(mask: Indices, use: str) -> Indices:
+    """The flat positions of the nonzero elements of `mask`. This waits for the device."""
+    if not isinstance(mask, Tensor):
+        return np.flatnonzero(mask)
+    mask = known(mask, use)
+    with setting("trace", EAGER):  # a mask that jit only captures has its values now
+        mask = views.reshaped(convert(mask, dt.bool_), (mask.size,))
+        count = int(reduce_sum(convert(mask, dt.int64), axes=(0,), keepdims=False))
+        return true_positions(mask, count=count)
+
+
+class Check(NamedTuple):
+    """Which of the `given` indices are `bad`, for a guard on what they read or write."""
+
+    bad: Tensor
+    given: Tensor
+    failure: Failure
+
+    def apply(self, values: Tensor, trailing: int = 0) -> Tensor:
+        """Guard `values`, whose last `trailing` axes come after those of the indices."""
+        shape = (*self.bad.shape, *(1,) * trailing) if self.bad.ndim else ()
+        return guard(values, views.reshaped(self.bad, shape), self.failure, views.reshaped(self.given, shape))
+
+
+def out_of_range(name: str, axis: int, size: int) -> Failure:
+    return Failure(IndexingError, f"{name}: index {{detail}} is out of range for axis {axis} of size {size}")
+
+
+def counted_from_front(indices: Indices, size: int, failure: Failure) -> tuple[Tensor, list[Check]]:
+    """int64 indices into an axis of `size`, and the check that is still owed if they are not on the host."""
+    if not isinstance(indices, Tensor):
+        if (bad := (indices < -size) | (indices >= size)).any():
+            failure.report(int(indices[bad][0]))
+        indices = indices.astype(dt.int64)
+        return as_tensor(np.where(indices < 0, indices + size, indices)), []
+    if indices.size and not size:
+        raise IndexingError(failure.message.replace("index {detail}", "every index"))
+    given = convert(indices, dt.int64)
+    wrapped = scalar.where(given < 0, given + size, given) if indices.dtype.kind == "i" else given
+    return wrapped, [Check(convert(wrapped, dt.uint64) >= size, given, failure)]
+
+
+class Pick(NamedTuple):
+    """An index array, or a mask over several axes."""
+
+    indices: Indices
+    axis: int  # of the tensor
+    size: int  # of the axes that it covers, together
+
+
+class Selection:
+    """An index into a tensor.
+
+    `view` gives the static slice, in the shape `(*before, *picked, *after)`, where `picked` are the axes
+    that `picks` cover. NumPy's result is the same with the broadcast shape of the picks for `picked`.
+    """
+
+    def __init__(self, name: str, x: Tensor, index: Any) -> None:
+        self.name, self.x = name, x
+        self.picks: list[Pick] = []
+        parts = [self._part(part) for part in (index if isinstance(index, tuple) else (index,))]
+        spare = x.ndim - sum(map(_axes_covered, parts))
+        ellipses = sum(part is ... for part in parts)
+        if spare < 0 or ellipses > 1:
+            raise IndexingError(
+                f"{name}: {x.spec} takes at most {x.ndim} indices and one '...'; "
+                f"got {x.ndim - spare} and {ellipses}"
+            )
+        ranges: list[range] = []
+        shape: list[int] = []
+        picked: list[int] = []
+        advanced: list[int] = []  # among index arrays, NumPy counts an integer as one
+        for number, part in enumerate(parts if ellipses else [*parts, ...]):
+            axis = len(ranges)
+            if part is None:
+                shape.append(1)
+            elif part is ...:
+                ranges += map(range, x.shape[axis : axis + spare])
+                shape += x.shape[axis : axis + spare]
+            elif type(part) is slice:
+                ranges.append(self._range(part, x.shape[axis]))
+                shape.append(len(ranges[-1]))
+            elif type(part) is int:
+                if not -(size := x.shape[axis]) <= part < size:
+                    out_of_range(name, axis, size).report(part)
+                ranges.append(range(part % size, part % size + 1))
+                advanced.append(number)
+            else:
+                sizes = x.shape[axis : axis + _axes_covered(part)]
+                if part.dtype.kind == "b" and part.shape != sizes:
+                    raise IndexingError(
+                        f"{name}: a mask of shape {part.shape} does not match the sizes {sizes} of {x.spec} "
+                        f"from axis {axis}"
+                    )
+                ranges += map(range, sizes)
+                picked.append(len(shape))
+                shape.append(math.prod(sizes))
+                self.picks.append(Pick(part, axis, shape[-1]))
+                advanced.append(number)
+        self.counts = tuple(map(len, ranges))
+        self.whole = ranges == list(map(range, x.shape))
+        self.window = {
+            "starts": tuple([r.start if r else 0 for r in ranges]),
+            "steps": tuple([r.step if len(r) > 1 else 1 for r in ranges]),
+        }
+        self.shape, self.order = tuple(shape), list(range(len(shape)))
+        if picked:
+            first = picked[0] if advanced[-1] - advanced[0] < len(advanced) else 0
+            rest = [axis for axis in self.order if axis not in picked]
+            self.order = [*rest[:first], *picked, *rest[first:]]
+            self.before = tuple(shape[axis] for axis in rest[:first])
+            self.after = tuple(shape[axis] for axis in rest[first:])
+
+    def _part(self, part: Any) -> Any:
+        if part is None or part is ... or type(part) in (int, slice):
+            return part
+        if not isinstance(part, Tensor | np.ndarray | bool | np.bool_) and hasattr(part, "__index__"):
+            return int(operator.index(part))
+        return as_indices(self.name, self.x, part)
+
+    def _range(self, part: slice, size: int) -> range:
+        try:
+            return range(size)[part]
+        except TracerError:
+            raise TracerError(
+                f"{user_line()}: the bounds of a slice fix the shape of the result, so they cannot be traced; "
+                "use pb.dynamic_slice or pb.dynamic_update_slice, or make them static"
+            ) from None
+        except TypeError:
+            raise DTypeError(f"{self.name}: a slice needs integers or None; got {part}") from None
+        except ValueError:
+            raise ArgumentError(f"{self.name}: the step of a slice cannot be 0") from None
+
+    def view(self) -> Tensor:
+        x = self.x if self.whole else views.slice_(self.x, shape=self.counts, **self.window)
+        return views.transposed(views.reshaped(x, self.shape), self.order)
+
+    def flat_index(self) -> tuple[Tensor, list[Check], bool]:
+        """The picks as positions in the flattened `picked` axes; their checks; and whether all differ."""
+        columns, checks, masks = [], [], 0
+        for indices, axis, size in self.picks:
+            if indices.dtype.kind == "b":
+                columns.append(as_tensor(positions_of(indices, "indexing with a mask")))
+                masks += 1
+            else:
+                column, owed = counted_from_front(indices, size, out_of_range(self.name, axis, size))
+                columns.append(column)
+                checks += owed
+        try:
+            broadcast_shapes(self.name, *(column.shape for column in columns))
+        except ShapeError as error:
+            raise IndexingError(str(error).replace("shapes", "index arrays of shapes", 1)) from None
+        flat = columns[0]
+        for column, pick in zip(columns[1:], self.picks[1:]):
+            flat = flat * pick.size + column
+        return flat, checks, masks == len(columns) or flat.size < 2
+
+    def table(self) -> Tensor:
+        """`view` with three axes: `before`, `picked` and `after`, each flattened."""
+        size = math.prod(pick.size for pick in self.picks)
+        return views.reshaped(self.view(), (math.prod(self.before), size, math.prod(self.after)))
+
+
+def _axes_covered(part: Any) -> int:
+    if part is None or part is ...:
+        return 0
+    return 1 if type(part) in (int, slice) or part.dtype.kind != "b" else int(part.ndim)

@@ -1,0 +1,48 @@
+"""Sorting."""
+
+from __future__ import annotations
+
+from pullback.arrays.indexing import flat_or_along
+from pullback.arrays.promotion import ArrayLike
+from pullback.core import dtypes as dt
+from pullback.core.tensor import Tensor
+from pullback.ops import sort as ops
+from pullback.ops.assemble import span
+from pullback.ops.gather import gather
+
+__all__ = ["argsort", "sort"]
+
+
+def _flipped(x: Tensor, axis: int) -> Tensor:
+    return span(x, axis, x.shape[axis] - 1, -1, -1)
+
+
+def _order(x: Tensor, axis: int) -> Tensor:
+    if x.dtype.kind != "c":
+        return ops.argsort(x, axis=axis)
+    # NumPy's order: by which parts are NaN, then the real part, then the imaginary one.
+    order = ops.argsort(x.imag, axis=axis)
+    for key in (x.real, (x.real != x.real).astype(dt.int8) * 2 + (x.imag != x.imag)):
+        step = ops.argsort(gather(key, order, axis=axis, unique=True), axis=axis)
+        order = gather(order, step, axis=axis, unique=True)
+    return order
+
+
+def argsort(
+    x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> Tensor:
+    """The indices that sort `x` along `axis`. Equal elements always keep their order; NaN is the largest."""
+    x, axis = flat_or_along("argsort", x, axis)
+    if descending:
+        return x.shape[axis] - 1 - _flipped(_order(_flipped(x, axis), axis), axis)
+    return _order(x, axis)
+
+
+def sort(x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+    """`x` sorted along `axis`. Equal elements always keep their order; NaN is the largest."""
+    x, axis = flat_or_along("sort", x, axis)
+    if descending:
+        return _flipped(sort(_flipped(x, axis), axis), axis)
+    return (
+        gather(x, _order(x, axis), axis=axis, unique=True) if x.dtype.kind == "c" else ops.sort(x, axis=axis)
+    )

@@ -11,13 +11,14 @@ from pullback.core.caching import exact_key
 from pullback.core.eager import EAGER
 from pullback.core.engine import BackendKind
 from pullback.core.primitive import AnyOp, Params
-from pullback.core.program import Literal, Program
+from pullback.core.program import Atom, Literal, Program
 from pullback.core.registry import registry
 from pullback.core.staging import Staged, StagingTrace, is_literal
 from pullback.core.state import setting
 from pullback.core.tensor import Tensor
 from pullback.errors import MissingRuleError, ShapeError
 from pullback.ops import views
+from pullback.ops.call import barrier
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.guard import guard_op
 
@@ -45,6 +46,10 @@ class Simplifier(StagingTrace):
         if isinstance(op, Elementwise) and op is not guard_op and all(map(is_literal, operands)):
             with setting("trace", EAGER):
                 return op(*operands, **params)
+        if isinstance(op, Elementwise) and any(made := [source(x, views.broadcast) for x in operands]):
+            # Broadcasting last leaves less to compute, and shows rewrites which operands are constant.
+            narrow = op(*(found[0][0] if found else x for x, found in zip(operands, made)), **params)
+            return views.broadcasted(narrow, specs[0].shape)
         for rule in (*op.rewrites, None):
             result = rule(*operands, **params) if rule else self._lowered(op, operands, params)
             if result is not None:
@@ -59,7 +64,7 @@ class Simplifier(StagingTrace):
         return result
 
     def _lowered(self, op: AnyOp, operands: Sequence[Tensor], params: Params) -> Any:
-        if self.backend is None:
+        if self.backend is None or op is barrier:
             return None
         cell = registry.cell(op, self.backend)
         result = cell.decomposition(*operands, **params) if cell.decomposition else NotImplemented
@@ -91,4 +96,17 @@ def simplify(program: Program, backend: BackendKind | None = None) -> Program:
     """An equal program with less work in it. It is for running, and may differentiate differently."""
     with setting("engine", None):
         simplified, captured = Simplifier(backend).record(program.evaluate, program.input_specs)
-    return simplified.closed_over(captured)
+    return _without_barriers(simplified.closed_over(captured))
+
+
+def _without_barriers(program: Program) -> Program:
+    behind: dict[Atom, Atom] = {}
+    equations = []
+    for equation in program.equations:
+        if behind:
+            equation = equation._replace(inputs=tuple(behind.get(atom, atom) for atom in equation.inputs))
+        if equation.op is barrier:
+            behind[equation.outputs[0]] = equation.inputs[0]
+        else:
+            equations.append(equation)
+    return Program(program.inputs, program.constants, equations, [behind.get(a, a) for a in program.outputs])

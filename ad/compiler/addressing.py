@@ -1,0 +1,83 @@
+"""Which element of a value each point of a kernel's iteration space reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from pullback.core.program import Equation
+from pullback.core.spec import Shape, dense_strides
+from pullback.ops import views
+
+
+class Affine(NamedTuple):
+    """`offset`, plus each dimension's index times its coefficient in `terms`."""
+
+    offset: int = 0
+    terms: tuple[tuple[int, int], ...] = ()
+
+
+Address: TypeAlias = tuple[Affine, ...]  # the index along each axis of a value
+ZERO = Affine()
+
+
+def combine(parts: Iterable[Affine], weights: Iterable[int], offset: int = 0) -> Affine:
+    """The weighted sum of `parts`, plus `offset`."""
+    terms: dict[int, int] = {}
+    for part, weight in zip(parts, weights):
+        offset += part.offset * weight
+        for dim, coefficient in part.terms:
+            terms[dim] = terms.get(dim, 0) + coefficient * weight
+    return Affine(offset, tuple(sorted(terms.items())))
+
+
+def flat(address: Address, shape: Shape) -> Affine:
+    """The position in a dense buffer."""
+    return combine(address, dense_strides(shape))
+
+
+def along(shape: Shape, dims: Iterable[int]) -> Address:
+    """The address at which each axis longer than 1 runs along the next of `dims`."""
+    given = iter(dims)
+    return tuple(ZERO if size == 1 else Affine(0, ((next(given), 1),)) for size in shape)
+
+
+def covering(address: Address, shape: Shape, sizes: Sequence[int]) -> list[int] | None:
+    """The dimensions over which the address meets each element exactly once, or None if there are none."""
+    position, reach = flat(address, shape), 1
+    for dim, coefficient in sorted(position.terms, key=lambda term: term[1]):
+        if coefficient != reach:
+            return None
+        reach *= sizes[dim]
+    return [dim for dim, _ in position.terms] if reach == math.prod(shape) and not position.offset else None
+
+
+def broadcast_operand(address: Address, shape: Shape) -> Address:
+    """The address in an operand of `shape` that is broadcast to the value at `address`."""
+    return tuple(ZERO if size == 1 else a for size, a in zip(shape, address[len(address) - len(shape) :]))
+
+
+def through_view(equation: Equation, address: Address) -> Address | None:
+    """The address in a view's operand, or None if it is not affine."""
+    op, shape, params = equation.op, equation.inputs[0].spec.shape, equation.params
+    if op is views.broadcast:
+        return broadcast_operand(address, shape)
+    if op is views.transpose:
+        return tuple(address[params["axes"].index(axis)] for axis in range(len(shape)))
+    if op is views.slice_:
+        return tuple(
+            combine([a], [step], start) for a, start, step in zip(address, params["starts"], params["steps"])
+        )
+    # A reshape is affine where it splits the operand's axes, and not where it merges them.
+    parts = [(a, size) for a, size in zip(address, params["shape"]) if size != 1]
+    result = []
+    for size in shape:
+        count = 0
+        while math.prod(part[1] for part in parts[:count]) < size:
+            count += 1
+        taken, parts = parts[:count], parts[count:]
+        if math.prod(part[1] for part in taken) != size:
+            return None
+        result.append(flat(tuple(part[0] for part in taken), tuple(part[1] for part in taken)))
+    return tuple(result)

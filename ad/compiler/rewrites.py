@@ -1,0 +1,120 @@
+"""The core ops' rewrites. Each keeps NaN, infinities and signed zeros, and may return None to pass."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from pullback.compiler.simplify import constant, source
+from pullback.core.primitive import Primitive
+from pullback.core.spec import Shape
+from pullback.core.tensor import Tensor
+from pullback.ops import reduce, scalar, views
+from pullback.ops.views import broadcasted, literal, reshaped
+
+
+def _uniform(x: Tensor) -> Tensor | None:
+    """The 0-d tensor that `x` repeats."""
+    made = source(x, views.broadcast)
+    x = made[0][0] if made else x
+    return None if x.ndim else x
+
+
+def _moved_uniform(op: Primitive, x: Tensor, **params: Any) -> Tensor | None:
+    value = _uniform(x)
+    return None if value is None else broadcasted(value, op.infer([x.spec], params)[0].shape)
+
+
+for _view in (views.reshape, views.transpose, views.slice_):
+    _view.def_rewrite(functools.partial(_moved_uniform, _view))
+
+
+@views.reshape.def_rewrite
+def _reshape(x: Tensor, *, shape: Shape) -> Tensor | None:
+    made = source(x, views.reshape)
+    return reshaped(made[0][0], shape) if made else x if x.shape == shape else None
+
+
+@views.broadcast.def_rewrite
+def _broadcast(x: Tensor, *, shape: Shape) -> Tensor | None:
+    if made := source(x, views.broadcast):
+        return broadcasted(made[0][0], shape)
+    return reshaped(x, shape) if x.shape == shape or (x.ndim and x.size == math.prod(shape)) else None
+
+
+@views.transpose.def_rewrite
+def _transpose(x: Tensor, *, axes: Shape) -> Tensor | None:
+    if made := source(x, views.transpose):
+        return views.transposed(made[0][0], [made[1]["axes"][axis] for axis in axes])
+    moved = [axis for axis in axes if x.shape[axis] != 1]
+    return reshaped(x, [x.shape[axis] for axis in axes]) if moved == sorted(moved) else None
+
+
+@views.lookup.def_rewrite
+def _lookup(x: Tensor, index: Tensor) -> Tensor | None:
+    value = literal(0, x.dtype) if not x.size else reshaped(x, ()) if x.size == 1 else _uniform(x)
+    return None if value is None else broadcasted(value, index.shape)
+
+
+def _trivial_reduction(op: reduce.Reduction, x: Tensor, **params: Any) -> Tensor | None:
+    shape = op.infer([x.spec], params)[0].shape
+    if not x.size:
+        return broadcasted(literal(op.ufunc.identity, x.dtype), shape)
+    return reshaped(x, shape) if x.size == math.prod(shape) else None
+
+
+for _reduction in (reduce.reduce_sum, reduce.reduce_prod, reduce.reduce_max, reduce.reduce_min):
+    _reduction.def_rewrite(functools.partial(_trivial_reduction, _reduction))
+
+
+def _undone(inner: Primitive, position: int, x: Tensor) -> Tensor | None:
+    made = source(x, inner)
+    return broadcasted(made[0][position], x.shape) if made else None
+
+
+scalar.negative.def_rewrite(functools.partial(_undone, scalar.negative, 0))
+scalar.conj.def_rewrite(functools.partial(_undone, scalar.conj, 0))
+scalar.real.def_rewrite(functools.partial(_undone, scalar.complex, 0))
+scalar.imag.def_rewrite(functools.partial(_undone, scalar.complex, 1))
+scalar.cast.def_rewrite(lambda x, *, dtype: x if x.dtype is dtype else None)
+scalar.stop_gradient.def_rewrite(lambda x: x)
+
+
+def _is_regular(x: Tensor) -> bool:
+    """Whether `x` is a known number that is neither zero nor infinite nor NaN."""
+    value = constant(x)
+    return value is not None and bool(value != 0 and np.isfinite(value))
+
+
+@scalar.multiply.def_rewrite
+def _times_one(a: Tensor, b: Tensor) -> Tensor | None:
+    if a.dtype.kind == "c":  # (inf + 0j) * (1 + 0j) has a NaN part
+        return None
+    return a if constant(b) == 1 else b if constant(a) == 1 else None
+
+
+@scalar.zmul.def_rewrite
+def _zmul(a: Tensor, b: Tensor) -> Tensor | None:
+    return scalar.multiply(a, b) if _is_regular(a) or _is_regular(b) else None
+
+
+scalar.zdiv.def_rewrite(lambda a, b: scalar.divide(a, b) if _is_regular(b) else None)
+
+
+@scalar.divide.def_rewrite
+def _over_power_of_two(a: Tensor, b: Tensor) -> Tensor | None:
+    if a.dtype.kind != "f" or not _is_regular(b):
+        return None
+    mantissa, exponent = math.frexp(constant(b))
+    return a * (1 / constant(b)) if abs(mantissa) == 0.5 and abs(exponent) < 100 else None
+
+
+@scalar.pow.def_rewrite
+def _small_power(a: Tensor, b: Tensor) -> Tensor | None:
+    exponent = constant(b)
+    if exponent not in (1, 2, 3, 4):
+        return None
+    return a if exponent == 1 else a * a if exponent == 2 else a * a * (a if exponent == 3 else a * a)

@@ -1,0 +1,152 @@
+"""Fused kernels against NumPy, over the shapes that pick each tiling; and how many kernels there are."""
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback.compiler.schedule import schedule
+from pullback.extend import Spec
+from pullback.gpu.emit import emit
+from pullback.testing import assert_close, normal
+
+
+def softmax(xp, x, axis):
+    e = xp.exp(x - xp.max(x, axis=axis, keepdims=True))
+    return e / xp.sum(e, axis=axis, keepdims=True)
+
+
+def normalized(xp, x, axis):
+    centred = x - xp.mean(x, axis=axis, keepdims=True)
+    return centred / xp.sqrt(xp.mean(centred * centred, axis=axis, keepdims=True) + 1e-5)
+
+
+FUNCTIONS = {
+    "softmax_rows": lambda xp, x, w: softmax(xp, x, 1) * w,
+    "softmax_columns": lambda xp, x, w: softmax(xp, x, 0) * w,
+    "norm_and_sums": lambda xp, x, w: (
+        (y := normalized(xp, x, 1) * w),
+        xp.sum(y * x, axis=0),
+        xp.max(y, axis=1),
+        xp.sum(y * y),
+        xp.sum(xp.max(x, axis=1) ** 2),
+    ),
+    "sums": lambda xp, x, w: (xp.sum(x * x, axis=0), xp.min(x + w, axis=0), xp.sum(x * x, axis=1), xp.max(x)),
+    "turned": lambda xp, x, w: (x.T * w[:, None] + 1, xp.sum(x.T**2, axis=1), xp.sum(x.T**2, axis=0)),
+    "windows": lambda xp, x, w: (x[1:, ::-1] - x[:-1] * w, xp.concatenate([x[:, ::2], 2 * x], axis=1)),
+    "flat": lambda xp, x, w: (xp.tanh(x).reshape(-1) * 2, xp.sum(xp.abs(x) * 0.3)),
+}
+SHAPES = [
+    (3, 5),
+    (700, 3),
+    (130, 36),
+    (67, 1001),
+    (1100, 1024),
+    (5, 4096),
+    (131, 20000),
+    (40000, 12),
+    (2, 600001),
+]
+
+
+def sample(shape, dtype):
+    rng = np.random.default_rng(0)
+    return normal(*shape)(rng, np.dtype(dtype)), normal(shape[-1])(rng, np.dtype(dtype))
+
+
+def widened(arrays):
+    return [a.astype(np.promote_types(a.dtype, np.float64)) for a in arrays]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_matches_numpy(name, shape, dtype, device):
+    f, arrays = FUNCTIONS[name], sample(shape, dtype)
+    assert_close(pb.jit(lambda *xs: f(pb, *xs))(*map(pb.asarray, arrays)), f(np, *widened(arrays)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128", "int16"])
+@pytest.mark.parametrize("axes", [(0,), (1,), (2,), (0, 2), (1, 2), (0, 1), (0, 1, 2)], ids=str)
+@pytest.mark.parametrize("shape", [(4, 5, 6), (33, 300, 8), (9, 70, 260)], ids=str)
+def test_centring_over_any_axes(shape, axes, dtype, device):
+    def f(xp, x, w):
+        total = xp.sum(x * w, axis=axes, keepdims=True)
+        return total, x - total
+
+    arrays = sample(shape, dtype)
+    expected = f(np, *(arrays if dtype == "int16" else widened(arrays)))
+    assert_close(pb.jit(lambda *xs: f(pb, *xs))(*map(pb.asarray, arrays)), expected)
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_single_precision_sums_do_not_drift(axis, device):
+    x = pb.asarray(np.full((1 << 21, 2) if axis == 0 else (2, 1 << 21), 0.1, np.float32))
+    expected = float(np.float32(0.1)) * (x.size if axis is None else 1 << 21)
+    for total in (pb.sum(x, axis=axis), pb.jit(lambda x: pb.sum(x, axis=axis))(x)):
+        assert_close(total, np.full(total.shape, expected), 1e-6)
+
+
+def test_a_product_minus_its_maximum_is_exactly_zero(device):
+    x = pb.asarray(sample((64, 100), "float32")[0])
+    shifted = pb.jit(lambda x: (y := x * 1.2345e20) - pb.max(y, axis=1, keepdims=True))(x)
+    assert pb.max(shifted, axis=1).tolist() == [0.0] * 64
+
+
+def test_rewrites_keep_special_values(device):
+    x = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 1e-42, -3.0], np.float32)
+
+    def f(x):
+        return x * 1, x * 0, x + 0, x - x, x / 4, x / 3, -(-x), x**3, x**1.0, 0 - x  # noqa: B002
+
+    with np.errstate(all="ignore"):
+        for got, want in zip(pb.jit(f)(pb.asarray(x)), f(x)):
+            got = np.asarray(got.to_device("cpu"))
+            np.testing.assert_array_equal(got, want)
+            np.testing.assert_array_equal(np.signbit(got) | np.isnan(got), np.signbit(want) | np.isnan(want))
+
+
+def kernels(f, *specs):
+    return schedule(pb.make_program(f, *specs), pb.BackendKind.CUDA).equations
+
+
+@pytest.mark.parametrize("rowwise", [softmax, normalized])
+def test_value_and_gradient_of_a_rowwise_function_is_one_kernel(rowwise):
+    def loss(x, scale, bias):
+        return pb.sum(pb.sin(rowwise(pb, x, -1) * scale + bias))
+
+    specs = Spec((8, 500, 1000), "float32"), Spec((1000,), "float32"), Spec((1000,), "float32")
+    assert [e.op.name for e in kernels(pb.value_and_grad(loss, (0, 1, 2)), *specs)] == ["fused"]
+
+
+def test_a_long_chain_reuses_its_kernels():
+    def chain(x):
+        for _ in range(1000):
+            x = pb.sin(x) * 1.01
+        return pb.sum(x)
+
+    equations = kernels(pb.grad(chain), Spec((16,), "float64"))
+    assert len({e.params["region"] for e in equations}) < 12 < len(equations)
+
+
+def launches(name, shape, dtype):
+    specs = Spec(shape, dtype), Spec(shape[-1:], dtype)
+    for equation in kernels(lambda *xs: FUNCTIONS[name](pb, *xs), *specs):
+        if equation.op.name == "fused":
+            sizes = [atom.spec.size for atom in equation.inputs + equation.outputs]
+            first, _, second = emit(equation.params["region"], equation.params["space"], sizes, 132)
+            yield from filter(None, (first, second))
+
+
+def test_a_new_length_compiles_nothing_new():
+    sources = {k.source for n in range(5000, 9000, 37) for k in launches("norm_and_sums", (n, 96), "float32")}
+    assert len(sources) <= 3
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_generated_cuda_compiles(name, architecture):
+    found = [*launches(name, (131, 20000), "float32"), *launches(name, (1 << 22, 1001), "float64")]
+    assert any("using I = long long" in launch.source for launch in found)
+    for launch in found:
+        launch.check(architecture)  # raises if it does not compile, or its arguments do not fit

@@ -29,13 +29,22 @@ from pullback.core.program import Program
 from pullback.core.registry import capabilities
 from pullback.core.tensor import Tensor
 from pullback.cpu.engine import CpuEngine
+from pullback.einsum import einsum
+from pullback.einsum import family as _einsum
 from pullback.errors import *
 from pullback.gpu.ops import implement_core as _implement_core
 from pullback.ops import core as _core
 from pullback.transforms.batching import vmap
+from pullback.transforms.branching import cond, fori_loop, while_loop
+from pullback.transforms.checkpoint import checkpoint
+from pullback.transforms.custom import custom_jvp, custom_vjp
+from pullback.transforms.fixed_point import fixed_point
 from pullback.transforms.forward import jvp
+from pullback.transforms.jacobians import hessian, hvp, jacfwd, jacrev
 from pullback.transforms.jit import jit, make_program, prepare
+from pullback.transforms.linearize import linearize
 from pullback.transforms.reverse import grad, no_grad, value_and_grad, vjp
+from pullback.transforms.scan import scan
 
 __all__ = [
     "BackendKind",
@@ -44,24 +53,37 @@ __all__ = [
     "Tensor",
     "bool",
     "capabilities",
+    "checkpoint",
     "complex64",
     "complex128",
+    "cond",
+    "custom_jvp",
+    "custom_vjp",
     "default_device",
+    "einsum",
     "extend",
+    "fixed_point",
     "float32",
     "float64",
+    "fori_loop",
     "gpu",
     "grad",
+    "hessian",
+    "hvp",
     "int8",
     "int16",
     "int32",
     "int64",
+    "jacfwd",
+    "jacrev",
     "jit",
     "jvp",
+    "linearize",
     "make_program",
     "no_grad",
     "on_error",
     "prepare",
+    "scan",
     "synchronize",
     "tree",
     "uint8",
@@ -71,6 +93,7 @@ __all__ = [
     "value_and_grad",
     "vjp",
     "vmap",
+    "while_loop",
 ]
 __all__ += _arrays.__all__
 __all__ += _errors.__all__
@@ -79,5 +102,5 @@ _cpu = CpuEngine()
 extend.registry.add_backend(BackendKind.CPU, lambda index: _cpu)
 extend.registry.add_backend(BackendKind.CUDA, extend.lazy("pullback.gpu.engine:open_device"))
 _implement_core(_core)
-for _family in (_core,):
+for _family in (_core, _einsum):
     extend.register(_family)

@@ -3,6 +3,7 @@
 from pullback.compiler.region import fused
 from pullback.core.engine import BackendKind
 from pullback.core.registry import Family, lazy
+from pullback.ops import control as _control
 from pullback.ops import cumulative as _cumulative
 from pullback.ops import gather
 from pullback.ops import sort as _sort
@@ -18,6 +19,9 @@ _PLANS = {
     gather.scatter_max: "scatter:plan_max",
     _sort.argsort: "sort:plan_argsort",
     _sort.searchsorted: "sort:plan_search",
+    _control.scan_op: "control:plan_scan",
+    _control.while_op: "control:plan_while",
+    _control.cond_op: "control:plan_cond",
     fused: "fused:plan",
 }
 

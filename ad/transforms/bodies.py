@@ -1,0 +1,169 @@
+"""What the loops and `cond` do alike with the programs that they hold."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from pullback.arrays.promotion import common_dtype
+from pullback.core.eager import is_eager
+from pullback.core.primitive import AnyOp
+from pullback.core.program import Equation, Program, Var
+from pullback.core.spec import Spec
+from pullback.core.staging import stage
+from pullback.core.tensor import Tensor
+from pullback.errors import DTypeError, ShapeError
+from pullback.ops import views
+from pullback.ops.call import call
+from pullback.transforms import boundary
+from pullback.transforms.overrides import custom
+from pullback.transforms.programs import Mask, chosen, closed_program, jvp_program
+
+T = TypeVar("T")
+Staged = tuple[Program, list[Tensor]]  # a program, and the captured tensors that are its first inputs
+
+_INNER = {call: "program", custom: "fun"}
+
+
+def cut(values: Sequence[T], *counts: int) -> list[Sequence[T]]:
+    """Consecutive parts of these lengths, and then the rest."""
+    return [values[a:b] for a, b in itertools.pairwise([0, *itertools.accumulate(counts), len(values)])]
+
+
+def rewired(program: Program, inputs: Sequence[Var] | None = None, outputs: Any = None) -> Program:
+    inputs, outputs = (
+        program.inputs if inputs is None else inputs,
+        program.outputs if outputs is None else outputs,
+    )
+    return Program(inputs, program.constants, program.equations, outputs)
+
+
+def sharing(*staged: Staged) -> tuple[list[Program], list[Tensor]]:
+    """The programs, changed so that each takes all that any of them captured; and those tensors."""
+    everything = {id(x): x for _, captured in staged for x in captured}
+    programs = []
+    for program, captured in staged:
+        own = {id(x): var for x, var in zip(captured, program.inputs)}
+        first = [own.get(key) or Var(x.spec) for key, x in everything.items()]
+        programs.append(rewired(program, [*first, *program.inputs[len(captured) :]]))
+    return programs, list(everything.values())
+
+
+def inlined(value: Any, *ops: AnyOp) -> Any:
+    """A parameter, with each of `ops` in its programs replaced by what that op holds."""
+    if isinstance(value, tuple) and value and isinstance(value[0], Program):
+        return tuple(inlined(part, *ops) for part in value)
+    if not isinstance(value, Program) or not any(equation.op.compiled for equation in value.equations):
+        return value
+
+    def apply(equation: Equation, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        op, params = equation.op, equation.params
+        if op in ops:
+            return params[_INNER[op]].evaluate(*operands, apply=apply)  # type: ignore[no-any-return]
+        return op.unpack(op(*operands, **{name: inlined(part, *ops) for name, part in params.items()}))
+
+    return closed_program(lambda *xs: value.evaluate(*xs, apply=apply), value.input_specs)
+
+
+def bind(op: AnyOp, operands: Sequence[Tensor], **params: Any) -> list[Tensor]:
+    """Call an op that holds programs."""
+    if is_eager(operands):  # custom rules are of no more use, and would make every call compile anew
+        params = {name: inlined(value, call, custom) for name, value in params.items()}
+    return list(op(*operands, **params))
+
+
+def settled(mask: Mask, carry: slice, reached: Callable[[Mask], Sequence[bool]]) -> Mask:
+    """`mask` over a body's inputs, grown until it has every carry that `reached(mask)` marks."""
+    while True:
+        grown = tuple(a or b for a, b in zip(mask[carry], reached(mask)))
+        if grown == mask[carry]:
+            return mask
+        mask = (*mask[: carry.start], *grown, *mask[carry.stop :])
+
+
+def side_by_side(mask: Mask, *counts: int) -> list[int]:
+    """The order that takes values followed by their `mask`ed tangents to each group followed by its own."""
+    tangents = itertools.count(len(mask))
+    groups = cut(range(len(mask)), *counts)
+    return [i for group in groups for i in (*group, *(next(tangents) for j in group if mask[j]))]
+
+
+def pushed_body(
+    body: Program, operands: Sequence[Tensor], tangents: Sequence[Tensor | None], consts: int, carries: int
+) -> tuple[Program, list[Tensor], Mask, Mask]:
+    """The jvp of a loop's body and its operands, in `side_by_side` order; and the masks of both ends."""
+    carry = slice(consts, consts + carries)
+    active = settled(tuple(t is not None for t in tangents), carry, lambda mask: jvp_program(body, mask)[1])
+    pushed, live = jvp_program(body, active, active[carry] + (False,) * (len(body.outputs) - carries))
+    values = [
+        *operands,
+        *(boundary.or_zeros(t, x.spec) for x, t in chosen([*zip(operands, tangents)], active)),
+    ]
+    order = side_by_side(active, consts, carries)
+    outputs = [pushed.outputs[i] for i in side_by_side(live, carries)]
+    return (
+        rewired(pushed, [pushed.inputs[i] for i in order], outputs),
+        [values[i] for i in order],
+        active,
+        live,
+    )
+
+
+def with_batch(operands: Sequence[Tensor], had: Mask, has: Mask, size: int) -> list[Tensor]:
+    """The operands, with a batch axis given to those that now need one."""
+    return [views.broadcast(x, shape=(size, *x.shape)) if b > a else x for x, a, b in zip(operands, had, has)]
+
+
+def conformed(what: str, x: Tensor, spec: Spec) -> Tensor:
+    """`x`, which must have `spec` unless it stands for a Python number that the dtype can hold."""
+    if x.weak and x.shape == spec.shape and common_dtype([x, views.literal(0, spec.dtype)]) is spec.dtype:
+        return x.astype(spec.dtype)
+    if x.spec is not spec:
+        error = MismatchError if x.shape != spec.shape else DTypeError
+        raise error(f"{what} must be {spec}; got {x.spec}. Broadcast one of them, or convert it with astype")
+    return x
+
+
+class MismatchError(ShapeError, DTypeError):
+    """JAX raises TypeError here, and NumPy users expect ValueError."""
+
+
+def stage_step(
+    name: str, step: Callable[..., tuple[Any, list[Tensor]]], init: Any, rows: Sequence[Spec] = ()
+) -> tuple[Staged, list[Tensor], Any]:
+    """Stage `step(carry, *rows) -> (carry, extras)`. Also gives the first carry's leaves and structure.
+
+    A carry that starts as a Python number takes the dtype that the step gives it, as in JAX.
+    """
+    start, structure = boundary.flatten(name, init)
+    ends: list[Tensor] = []
+
+    def flat(*values: Tensor) -> list[Tensor]:
+        carry, extras = step(structure.unflatten(values[: len(start)]), *values[len(start) :])
+        ends[:], returned = boundary.flatten(name, carry)
+        if returned != structure:
+            raise MismatchError(f"{name}: the new carry must have the structure {structure}; got {returned}")
+        if any(map(_promotes, start, ends)):
+            return []
+        what = f"{name}: each new carry, like the first,"
+        return [conformed(what, y, x.spec) for x, y in zip(start, ends)] + extras
+
+    while True:
+        staged = stage(flat, [*start, *rows])
+        if not any(map(_promotes, start, ends)):
+            return staged, start, structure
+        start = [_promoted(x, y) if _promotes(x, y) else x for x, y in zip(start, ends)]
+
+
+def _promotes(x: Tensor, y: Tensor) -> bool:
+    return x.weak and (not y.weak or common_dtype([x, y]) is not x.dtype)
+
+
+def _promoted(x: Tensor, y: Tensor) -> Tensor:
+    strong = views.reshape(x.astype(common_dtype([x, y])), shape=x.shape)  # no op's result is weak
+    return strong.weakened() if y.weak else strong
+
+
+def final_carry(structure: Any, start: Sequence[Tensor], ends: Sequence[Tensor]) -> Any:
+    return boundary.unflatten(structure, [y.weakened() if x.weak else y for x, y in zip(start, ends)])

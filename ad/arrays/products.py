@@ -1,28 +1,127 @@
-"""Products of matrices and tensors."""
+"""Products of matrices and tensors. Each is one contraction."""
 
 from __future__ import annotations
 
-from pullback.arrays.promotion import ArrayLike, promote
-from pullback.core.spec import broadcast_shapes
+import functools
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from pullback.arrays.promotion import ArrayLike, Axes, as_axes, as_axis, promote
+from pullback.core.spec import Shape, broadcast_shapes
 from pullback.core.tensor import Tensor
 from pullback.errors import ShapeError
 from pullback.ops import views
-from pullback.ops.contract import contract
+from pullback.ops.contract import Labels, contract, contracted, numbered
 
-__all__ = ["matmul"]
+__all__ = ["dot", "inner", "kron", "matmul", "outer", "tensordot", "vdot", "vecdot"]
+
+
+def _broadcast_labels(
+    name: str, shapes: Sequence[Shape], cores: Sequence[Sequence[Hashable]]
+) -> tuple[Shape, Shape, Labels]:
+    """The shapes and labels of a product whose last axes are `cores`, and whose others broadcast.
+
+    An axis that would be stretched is dropped instead, so no operand is ever repeated in memory.
+    """
+    leads = [shape[: len(shape) - len(core)] for shape, core in zip(shapes, cores)]
+    batch = broadcast_shapes(name, *leads)
+    kept = [[i for i in range(-len(lead), 0) if lead[i] == batch[i]] for lead in leads]
+    left, right = (
+        (*(lead[i] for i in axes), *shape[len(lead) :]) for shape, lead, axes in zip(shapes, leads, kept)
+    )
+    terms = [[*axes, *core] for axes, core in zip([*kept, range(-len(batch), 0)], cores)]
+    return left, right, numbered(terms)
+
+
+@functools.lru_cache(1024)
+def _matmul_labels(a: Shape, b: Shape) -> tuple[Shape, Shape, Labels]:
+    if not a or not b or a[-1] != b[-min(len(b), 2)]:
+        raise ShapeError(
+            f"matmul: got shapes {a} and {b}; each needs an axis, and the first needs as many columns as "
+            "the second has rows"
+        )
+    rows, columns = "i" * (len(a) > 1), "k" * (len(b) > 1)
+    return _broadcast_labels("matmul", (a, b), (rows + "j", "j" + columns, rows + columns))
 
 
 def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """The matrix product, batched over leading axes."""
     a, b = promote("matmul", x1, x2)
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
-        raise ShapeError(f"matmul: the columns of {a.spec} must match the rows of {b.spec}")
-    batch = broadcast_shapes("matmul", a.shape[:-2], b.shape[:-2])
+    left, right, labels = _matmul_labels(a.shape, b.shape)
+    return contracted(views.reshaped(a, left), views.reshaped(b, right), labels)
 
-    def labelled(x: Tensor, core: str) -> tuple[Tensor, list[object]]:
-        axes = [i for i in range(2 - x.ndim, 0) if x.shape[i - 2] == batch[i]]
-        return views.reshaped(x, [*(batch[i] for i in axes), *x.shape[-2:]]), [*axes, *core]
 
-    rows, columns = "i" * (a.ndim > 1), "k" * (b.ndim > 1)
-    (a, left), (b, right) = labelled(a, rows + "j"), labelled(b, "j" + columns)
-    return contract(a, b, (left, right, [*range(-len(batch), 0), *rows, *columns]))
+def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Tensor:
+    """The sum of `conj(x1) * x2` along `axis`. The other axes broadcast."""
+
+    def axis_last(x: Tensor) -> Tensor:
+        moved = as_axis("vecdot", axis, x.ndim)
+        return views.transposed(x, [*(i for i in range(x.ndim) if i != moved), moved])
+
+    a, b = map(axis_last, promote("vecdot", x1, x2))
+    if a.shape[-1] != b.shape[-1]:
+        raise ShapeError(f"vecdot: axis {axis} has sizes {a.shape[-1]} and {b.shape[-1]}; they must be equal")
+    left, right, labels = _broadcast_labels("vecdot", (a.shape, b.shape), ("j", "j", ""))
+    return contracted(views.reshaped(a, left), views.reshaped(b, right), labels, (True, False))
+
+
+def _over_axes(name: str, a: Tensor, b: Tensor, first: Axes, second: Axes) -> Tensor:
+    axes = as_axes(name, first, a.ndim), as_axes(name, second, b.ndim)
+    sizes = [tuple(x.shape[i] for i in summed) for x, summed in zip((a, b), axes)]
+    if sizes[0] != sizes[1]:
+        raise ShapeError(
+            f"{name}: axes {axes[0]} of {a.spec} have sizes {sizes[0]}, but axes {axes[1]} of {b.spec} have "
+            f"{sizes[1]}; they must be equal"
+        )
+    partner = dict(zip(axes[1], axes[0]))
+    left, right = range(a.ndim), [partner.get(i, a.ndim + i) for i in range(b.ndim)]
+    return contract(a, b, (left, right, [i for i in (*left, *right) if i not in axes[0]]))
+
+
+def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: int | Sequence[Axes] = 2) -> Tensor:
+    """Sum over the last `axes` axes of `x1` and the first of `x2`, or over two given lists of axes."""
+    a, b = promote("tensordot", x1, x2)
+    if isinstance(axes, int | np.integer) and axes >= 0:
+        return _over_axes("tensordot", a, b, range(-axes, 0), range(axes))
+    if not isinstance(axes, Sequence | np.ndarray) or len(axes) != 2:
+        raise ShapeError(f"tensordot: axes is a count, or a list of axes for each operand; got {axes!r}")
+    first, second = (np.atleast_1d(side).tolist() for side in axes)  # type: ignore[arg-type]
+    return _over_axes("tensordot", a, b, first, second)
+
+
+def dot(a: ArrayLike, b: ArrayLike, /) -> Tensor:
+    """Sum over the last axis of `a` and the second last, or only, axis of `b`. Scalars multiply."""
+    a, b = promote("dot", a, b)
+    return _over_axes("dot", a, b, -1, -min(b.ndim, 2)) if a.ndim and b.ndim else a * b  # type: ignore[no-any-return]
+
+
+def inner(a: ArrayLike, b: ArrayLike, /) -> Tensor:
+    """Sum over the last axis of each, with no conjugate. Scalars multiply."""
+    a, b = promote("inner", a, b)
+    return _over_axes("inner", a, b, -1, -1) if a.ndim and b.ndim else a * b  # type: ignore[no-any-return]
+
+
+def vdot(a: ArrayLike, b: ArrayLike, /) -> Tensor:
+    """The sum of `conj(a) * b`, with both flattened."""
+    x, y = promote("vdot", a, b)
+    if x.size != y.size:
+        raise ShapeError(f"vdot: {x.spec} and {y.spec} must have as many elements as each other")
+    return contract(views.reshaped(x, [x.size]), views.reshaped(y, [y.size]), ("i", "i", ""), (True, False))
+
+
+def outer(a: ArrayLike, b: ArrayLike, /) -> Tensor:
+    """The matrix of all products `a[i] * b[j]`, with both flattened."""
+    x, y = promote("outer", a, b)
+    return views.reshaped(x, (x.size, 1)) * views.reshaped(y, (1, y.size))
+
+
+def kron(a: ArrayLike, b: ArrayLike, /) -> Tensor:
+    """The Kronecker product: a block `a[i] * b` for each index of `a`."""
+    x, y = promote("kron", a, b)
+    rank = max(x.ndim, y.ndim)
+    pairs = list(zip(*((1,) * (rank - z.ndim) + z.shape for z in (x, y))))
+    # Each axis becomes two, one for each operand. Those of size 1 are left out, to keep the rank down.
+    axes = [axis for m, n in pairs for axis in ((m, 1), (1, n)) if axis != (1, 1)]
+    product = views.reshaped(x, [m for m, _ in axes]) * views.reshaped(y, [n for _, n in axes])
+    return views.reshaped(product, [m * n for m, n in pairs])

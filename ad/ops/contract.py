@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.core.dtypes import NUMBER
+from pullback.core.dtypes import NUMBER, float32
 from pullback.core.engine import BackendKind
 from pullback.core.primitive import Primitive, Rule
 from pullback.core.spec import Shape, Spec
@@ -31,9 +31,22 @@ def contract(
     `labels` names the axes of `a`, of `b` and of the result. Each label stands in two or three of
     them, once in each. `conj` says which operands are conjugated first.
     """
+    return contracted(a, b, numbered(labels), conj)
+
+
+def numbered(terms: Sequence[Sequence[Hashable]]) -> Labels:
+    """The labels as 0, 1, 2, ... in order of appearance, so that equal contractions share a plan."""
     numbers: dict[Hashable, int] = {}
-    canonical = tuple(tuple(numbers.setdefault(label, len(numbers)) for label in term) for term in labels)
-    return contract_op(a, b, labels=canonical, conj=conj if a.dtype.kind == "c" else (False, False))
+    left, right, out = (tuple([numbers.setdefault(label, len(numbers)) for label in term]) for term in terms)
+    return left, right, out
+
+
+def contracted(a: Tensor, b: Tensor, labels: Labels, conj: Conj = (False, False)) -> Tensor:
+    """`contract`, for labels that are numbered already."""
+    kind = a.spec.dtype.kind
+    if kind == "b":  # a sum of ones may round, but never to zero
+        return contracted(a.astype(float32), b.astype(float32), labels) != 0
+    return contract_op(a, b, labels=labels, conj=conj if kind == "c" else (False, False))
 
 
 @contract_op.def_infer

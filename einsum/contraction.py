@@ -1,0 +1,74 @@
+"""A network with a path: what it computes, and what that costs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pullback as pb
+from pullback.einsum.notation import Network, Term
+from pullback.einsum.paths import Pairs, result_labels
+from pullback.extend import contract
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A function from the network's tensors to a tuple of its one result. Costs are in elements."""
+
+    network: Network
+    pairs: Pairs
+
+    @functools.cached_property
+    def labels(self) -> list[Term]:
+        """Of each operand once it is reduced, and then of each step's result."""
+        return [*result_labels(self.network, self.pairs)[:-1], self.network.output]
+
+    @functools.cached_property
+    def steps(self) -> list[tuple[Term, Term, Term]]:
+        results = self.labels[len(self.network.terms) :]
+        return [(self.labels[i], self.labels[j], out) for (i, j), out in zip(self.pairs, results)]
+
+    def __call__(self, *operands: pb.Tensor) -> tuple[pb.Tensor]:
+        live = dict(enumerate(map(_reduced, operands, self.network.terms, self.labels)))
+        for number, ((i, j), labels) in enumerate(zip(self.pairs, self.steps), len(operands)):
+            live[number] = contract(live.pop(i), live.pop(j), labels)
+        return (live.popitem()[1],)
+
+    @functools.cached_property
+    def made(self) -> list[int]:
+        """The size of each tensor in `labels`, or 0 for an operand that is used as it is."""
+        given = itertools.chain(self.network.terms, itertools.repeat(None))
+        return [0 if term == kept else self.network.size(kept) for kept, term in zip(self.labels, given)]
+
+    @functools.cached_property
+    def peak(self) -> int:
+        """The most that the result and the intermediates hold at one time."""
+        count = len(self.network.terms)
+        peak = live = sum(self.made[:count])
+        for (i, j), size in zip(self.pairs, self.made[count:]):
+            peak = max(peak, live + size)
+            live += size - self.made[i] - self.made[j]
+        return peak
+
+    def step_flops(self) -> list[int]:
+        """For each step its multiplications, and as many additions if it sums."""
+        spaces = [({*left, *right}, out) for left, right, out in self.steps]
+        return [self.network.size(space) * (1 + (len(space) > len(out))) for space, out in spaces]
+
+
+def _reduced(x: pb.Tensor, term: Sequence[int], wanted: Term) -> pb.Tensor:
+    """`x` with the labels `wanted`, by diagonals, sums and a transpose."""
+    if term == wanted:
+        return x
+    for label in dict.fromkeys(term):
+        if (count := term.count(label)) > 1:
+            order = sorted(range(x.ndim), key=lambda axis: term[axis] == label)
+            x, term = pb.transpose(x, order), [*(k for k in term if k != label), label]
+            size = x.shape[-1]
+            x = pb.reshape(x, (*x.shape[:-count], size**count))[..., :: sum(size**i for i in range(count))]
+    if summed := tuple(axis for axis, label in enumerate(term) if label not in wanted):
+        x = pb.sum(x, summed) != 0 if x.dtype == pb.bool else pb.sum(x, summed, x.dtype)
+    left = [label for label in term if label in wanted]
+    return pb.transpose(x, [left.index(label) for label in wanted])

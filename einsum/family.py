@@ -1,0 +1,3 @@
+from pullback.extend import Family
+
+family = Family("einsum")

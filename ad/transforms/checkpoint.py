@@ -69,6 +69,8 @@ def checkpoint(fun: Callable[P, R], *, static_argnums: int | Sequence[int] = ())
 
         with following(tree.leaves((args, kwargs))):
             program, captured = stage(flat, ())
-            return boundary.unflatten(outputs, _run(program, captured))
+            passed: dict[Any, Tensor] = dict(zip(program.inputs, captured))  # `scan` does not stack these
+            ys = [passed.get(atom, y) for atom, y in zip(program.outputs, _run(program, captured))]
+            return boundary.unflatten(outputs, ys)
 
     return recomputed

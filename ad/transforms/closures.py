@@ -1,4 +1,4 @@
-"""Finding the traced tensors that Python functions hold, and copying the functions with others in their place.
+"""Finding the traced tensors that Python functions hold, and copying the functions to hold others.
 
 A custom rule may branch on values and may run long after its call, so it cannot be staged to see what it
 captures. This looks at closure cells, defaults, containers and the attributes of plain objects instead.

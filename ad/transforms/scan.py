@@ -164,7 +164,7 @@ def scan(
     reverse: bool = False,
     unroll: int | bool = 1,
 ) -> tuple[Any, Any]:
-    """Run `carry, y = f(carry, x)` for each `x` along the first axis of `xs`; give the last carry and all `y`.
+    """Run `carry, y = f(carry, x)` for each `x` along the first axis of `xs`. Gives `(carry, ys)`.
 
     Each may be a pytree. `length` is needed if `xs` is None. With `reverse`, the steps run from the last
     to the first. `unroll` is accepted as in JAX and has no effect.
@@ -189,6 +189,7 @@ def scan(
             return result[0], ys
 
         (body, captured), start, structure = bodies.stage_step("scan", step, init, [*map(_row, leaves)])
+        body = bodies.inlined(body, call)
         # A carry that is passed on as it is becomes a constant.
         consts, carry, rest = cut(body.inputs, len(captured), len(start))
         moves = [var is not atom for var, atom in zip(carry, body.outputs)]

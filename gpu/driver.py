@@ -73,12 +73,16 @@ def primary_context(index: int) -> int:
     return context.value or 0
 
 
+def gpu_required() -> bool:
+    return os.environ.get("PULLBACK_REQUIRE_GPU", "0") not in ("", "0")
+
+
 def devices() -> list[DeviceInfo]:
     """The usable GPUs. Under `PULLBACK_REQUIRE_GPU=1`, having none is an error."""
     try:
         return [describe(index) for index in range(device_count())]
     except BackendUnavailableError:
-        if os.environ.get("PULLBACK_REQUIRE_GPU", "0") not in ("", "0"):
+        if gpu_required():
             raise
         return []
 

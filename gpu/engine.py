@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from pullback.compiler.schedule import schedule
 from pullback.core.dtypes import Array, DTypeLike
 from pullback.core.engine import BackendKind, Engine, Executable
 from pullback.core.failure import Failure
@@ -28,8 +29,6 @@ from pullback.gpu.vendor import Blas, Solver
 
 T = TypeVar("T")
 
-# A graph would freeze a scalar that is passed by value, so longer programs read theirs from memory.
-_MAX_EQUATIONS_WITH_SCALARS = 64
 _MAX_SHARED_MEMORY = 97  # cudaDevAttrMaxSharedMemoryPerBlockOptin
 
 
@@ -116,8 +115,8 @@ class CudaEngine(Engine):
         return self.guarded(direct(self._lower(program, scalars)))
 
     def compile(self, program: Program, scalars: frozenset[int] = frozenset()) -> Executable:
-        by_value = scalars if len(program.equations) <= _MAX_EQUATIONS_WITH_SCALARS else frozenset()
-        return self.guarded(CudaExecutable)(self._lower(program, by_value), scalars - by_value)
+        # A graph would freeze a scalar that is passed by value, so these are uploaded at each run.
+        return self.guarded(CudaExecutable)(self._lower(program, frozenset()), scalars)
 
     def to_dlpack(self, data: Buffer, spec: Spec, **options: Any) -> Any:
         return self.guarded(interop.export)(self, data, spec, options)
@@ -125,11 +124,6 @@ class CudaEngine(Engine):
     def from_dlpack(self, source: Any, copy: bool | None) -> tuple[Buffer, Spec]:
         """Also takes an object that has only `__cuda_array_interface__`. Copies unless `copy` is False."""
         return self.guarded(interop.adopt)(self, source, copy)
-
-    def array_interface(self, data: Buffer, spec: Spec) -> dict[str, Any]:
-        """A tensor's `__cuda_array_interface__`. Waits, since not every consumer heeds its stream."""
-        self._synchronize()
-        return {"shape": spec.shape, "typestr": spec.dtype.str, "data": (data.ptr, False), "version": 3}
 
     def _write(self, array: Array) -> Buffer:
         data = self.pool.allocate(array.nbytes)
@@ -147,8 +141,6 @@ class CudaEngine(Engine):
         self.queue.failures.report()
 
     def _lower(self, program: Program, scalars: frozenset[int]) -> Lowered:
-        from pullback.compiler.schedule import schedule
-
         return self.guarded(Lowered)(self, schedule(program, self.kind, scalars), scalars)
 
     # For plans

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from pullback.core.engine import Executable
 from pullback.gpu.driver import cupy
@@ -12,17 +11,18 @@ from pullback.gpu.lowering import Lowered, named
 from pullback.gpu.pool import Buffer
 from pullback.gpu.replay import Replay, Segment, segments
 
-T = TypeVar("T")
 Body = Callable[..., Sequence[Buffer]]
 
 _MAX_UNROLLED = 32
+# Past this many operands, or this many runs without a graph, staging costs less than it saves.
+_MAX_UNSTAGED, _MAX_MISSES = 24, 24
 
 
 def direct(lowered: Lowered) -> Body:
     """A function from input buffers to output buffers that launches the steps one by one."""
     if len(lowered.calls) <= _MAX_UNROLLED:
         return _unrolled(lowered)
-    collect = _collector(lowered, lowered.result_slots)
+    collect = lowered.collector(lowered.result_slots)
 
     def body(*inputs: Any) -> Sequence[Buffer]:
         table, results, _workspace = _allocate(lowered, inputs)
@@ -57,15 +57,6 @@ def _unrolled(lowered: Lowered) -> Body:
     return scope.pop("body")  # type: ignore[no-any-return]
 
 
-def _replayed(lowered: Lowered, replay: Replay) -> Body:
-    collect = _collector(lowered, replay.result_slots)
-    return lambda *inputs: collect(inputs, replay.run(inputs))
-
-
-def _after_uploads(body: Callable[..., T], lowered: Lowered, uploads: frozenset[int], *inputs: Any) -> T:
-    return body(*[lowered.engine.upload(x) if slot in uploads else x for slot, x in enumerate(inputs)])
-
-
 def _allocate(lowered: Lowered, inputs: Sequence[Any]) -> tuple[list[Any], list[Buffer], Buffer]:
     """The table of one run, and the results and the workspace that it points into."""
     pool = lowered.engine.pool
@@ -75,43 +66,31 @@ def _allocate(lowered: Lowered, inputs: Sequence[Any]) -> tuple[list[Any], list[
     return lowered.table(operands, workspace.ptr), results, workspace
 
 
-def _collector(lowered: Lowered, result_slots: Sequence[int]) -> Body:
-    """A function that picks the outputs from the inputs, the results in this order, and the constants."""
-    slots = [*range(len(lowered.input_specs)), *result_slots, *lowered.constants]
-    position = {slot: index for index, slot in enumerate(slots)}
-    picks, constants = [position[slot] for slot in lowered.outputs], list(lowered.constants.values())
-    returned_scalars = lowered.scalars.intersection(lowered.outputs)
-
-    def collect(inputs: Sequence[Any], results: Sequence[Buffer]) -> list[Buffer]:
-        buffers = [*inputs, *results, *constants]
-        for slot in returned_scalars:
-            buffers[slot] = lowered.engine.upload(buffers[slot])
-        return list(map(buffers.__getitem__, picks))
-
-    return collect
-
-
 class CudaExecutable(Executable):
-    """A prepared program. `uploads` are the inputs that come as host arrays but are read from memory."""
+    """A prepared program. The inputs in `scalars` come as host arrays."""
 
-    def __init__(self, lowered: Lowered, uploads: frozenset[int]) -> None:
-        self._lowered, self._uploads = lowered, uploads
-        self._segments = segments(lowered)
-        self._replay = Replay(lowered) if any(segment.graph for segment in self._segments) else None
-        launch = direct(lowered) if self._replay is None else _replayed(lowered, self._replay)
-        if uploads:
-            launch = partial(_after_uploads, launch, lowered, self._uploads)
-        pace = lowered.engine.pace
-
-        def body(*inputs: Any) -> Sequence[Buffer]:
-            outputs = launch(*inputs)
-            pace()
-            return outputs
-
-        self._run = lowered.engine.guarded(body)
+    def __init__(self, lowered: Lowered, scalars: frozenset[int]) -> None:
+        self._lowered, self._scalars, self._segments = lowered, scalars, segments(lowered)
+        self._replay: Replay | None = None
+        if any(segment.graph for segment in self._segments):
+            self._replay = Replay(lowered, staging=lowered.result_slots.stop > _MAX_UNSTAGED)
+        else:
+            self._direct = direct(lowered)
+        self._run = lowered.engine.guarded(self._launch)
 
     def run(self, *inputs: Any) -> Sequence[Buffer]:
-        return self._run(*inputs)
+        return self._run(self._placed(inputs) if self._scalars else inputs)
+
+    def _launch(self, inputs: Sequence[Buffer]) -> Sequence[Buffer]:
+        replay = self._replay
+        if replay and replay.misses > _MAX_MISSES and not replay.staging:
+            replay = self._replay = Replay(self._lowered, staging=True)
+        outputs = replay.run(inputs) if replay else self._direct(*inputs)
+        self._lowered.engine.pace()
+        return outputs
+
+    def _placed(self, inputs: Sequence[Any]) -> list[Buffer]:
+        return [self._lowered.engine.upload(x) if i in self._scalars else x for i, x in enumerate(inputs)]
 
     def explain(self) -> str:
         lowered = self._lowered
@@ -145,7 +124,7 @@ class CudaExecutable(Executable):
             lowered.engine.synchronize()
             return [cuda.get_elapsed_time(start, stop) / 1e3 for start, stop in events]
 
-        seconds = _after_uploads(lowered.engine.guarded(timed), lowered, self._uploads, *inputs)
+        seconds = lowered.engine.guarded(timed)(*self._placed(inputs))
         return [(call.step.label, taken) for call, taken in zip(lowered.calls, seconds)]
 
 

@@ -2,8 +2,12 @@
 
 import contextlib
 import ctypes
-import importlib
+import importlib.util
 import os
+import sys
+import threading
+import types
+from collections.abc import Iterator
 from typing import Any
 
 from pullback.errors import BackendUnavailableError
@@ -12,6 +16,8 @@ INSTALL = "install it with pip install 'pullback[cuda13]', or 'pullback[cuda12]'
 
 # The libraries whose path the user may choose, each with a symbol that tells it from any other file.
 OVERRIDABLE = {"cublas": "cublasCreate_v2", "cusolver": "cusolverDnCreate", "cufft": "cufftCreate"}
+
+_importing = threading.Lock()
 
 
 def require(module: str, purpose: str) -> Any:
@@ -40,12 +46,31 @@ def locate(name: str) -> str:
 
 def bindings(name: str, module: str) -> Any:
     """The module of `nvmath.bindings` that calls the library `name`."""
-    # nvmath loads every library when it is imported, and keeps whichever copy is loaded already.
-    for other in OVERRIDABLE:
-        with contextlib.suppress(BackendUnavailableError):
-            _load_override(other)
-    locate(name)
-    return require(f"nvmath.bindings.{module}", name)
+    locate(name)  # the bindings use whichever copy is loaded already
+    with _importing, _bare_packages():
+        return require(f"nvmath.bindings.{module}", name)
+
+
+@contextlib.contextmanager
+def _bare_packages() -> Iterator[None]:
+    """Lets one binding be imported without running nvmath's `__init__`, which a later import still runs.
+
+    That takes over half a second, and loads every NVIDIA library, overridden or not.
+    """
+    found = None if "nvmath" in sys.modules else importlib.util.find_spec("nvmath")
+    if not (found and found.submodule_search_locations):
+        yield
+        return
+    root = found.submodule_search_locations[0]
+    folders = {"nvmath": root, "nvmath.bindings": os.path.join(root, "bindings")}
+    for package, folder in folders.items():
+        sys.modules[package] = types.ModuleType(package)
+        sys.modules[package].__path__ = [folder]
+    try:
+        yield
+    finally:
+        for package in folders:
+            del sys.modules[package]
 
 
 def _variable(name: str) -> str:

@@ -113,6 +113,21 @@ class Lowered:
         for run, arguments in self._runs:
             run(*arguments(table))
 
+    def collector(self, result_slots: Sequence[int]) -> Callable[[Sequence[Any], list[Buffer]], list[Buffer]]:
+        """A function that picks the outputs from the inputs, the results in this order, and the constants."""
+        slots = [*range(len(self.input_specs)), *result_slots, *self.constants]
+        position = {slot: index for index, slot in enumerate(slots)}
+        picks, constants = [position[slot] for slot in self.outputs], list(self.constants.values())
+        returned_scalars = self.scalars.intersection(self.outputs)
+
+        def collect(inputs: Sequence[Any], results: list[Buffer]) -> list[Buffer]:
+            buffers = [*inputs, *results, *constants]
+            for slot in returned_scalars:
+                buffers[slot] = self.engine.upload(buffers[slot])
+            return list(map(buffers.__getitem__, picks))
+
+        return collect
+
     def as_step(self) -> Step:
         """The whole program as one step, whose scratch is the arena."""
         count, copy = len(self.input_specs), self.engine.copy

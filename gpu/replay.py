@@ -1,8 +1,8 @@
 """Runs a lowered program as CUDA graphs, although its operands move from call to call.
 
-A graph's addresses are fixed. Small operands are therefore copied into the arena and out of it, all in
-one launch. Large ones stay where they are, and graphs are cached by their addresses, which repeat in a
-loop because the pool hands the same blocks out again.
+A graph's addresses are fixed, so graphs are cached by them. In a loop they repeat, because the pool hands
+the same blocks out again. Where they do not, or there are many, the small operands are staged: one launch
+copies them into the arena, and another out of it. Large operands are never copied.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from pullback.gpu.lowering import Call, Lowered
 from pullback.gpu.pool import Buffer
 from pullback.gpu.step import scratch_layout
 
-_MIN_LAUNCHES = 4  # a replay takes three: copy in, the graph, copy out
+_MIN_LAUNCHES = 4  # fewer are as quick one by one
 _MAX_STAGED_SIZE, _MAX_STAGED_TOTAL = 1 << 20, 16 << 20
 _MAX_GRAPHS = 8
 _SHARING = 16  # results in one allocation; keeping one of them keeps them all
@@ -44,20 +44,21 @@ def segments(lowered: Lowered) -> list[Segment]:
     for capturable, group in itertools.groupby(lowered.calls, lambda call: call.step.capturable):
         calls = list(group)
         pays = sum(call.step.launches for call in calls) >= _MIN_LAUNCHES
-        found.append(Segment(calls, capturable and pays and not lowered.scalars))
+        found.append(Segment(calls, capturable and pays))
     return found
 
 
 class Replay:
     """The graphs of one program."""
 
-    def __init__(self, lowered: Lowered) -> None:
+    def __init__(self, lowered: Lowered, staging: bool) -> None:
+        self.staging, self.misses = staging, 0
         self._lowered, self._engine, self._pool = lowered, lowered.engine, lowered.engine.pool
-        self.segments = segments(lowered)
+        self._segments = segments(lowered)
         read = {slot for call in lowered.calls for slot in call.reads}
         inputs = {slot: spec.nbytes for slot, spec in enumerate(lowered.input_specs) if slot in read}
         results = dict(zip(lowered.result_slots, lowered.result_sizes))
-        small_inputs, small_results = _smallest(inputs), _smallest(results)
+        small_inputs, small_results = (_smallest(inputs), _smallest(results)) if staging else ({}, {})
         staged = small_inputs | small_results
         (_, *places), self.arena_size = scratch_layout(lowered.arena_size, *staged.values())
         self._places = dict(zip(staged, places))
@@ -66,14 +67,14 @@ class Replay:
         self._blocks = [(self._pool.allocator(size), size, at) for at, size in _blocks(small_results)]
         self._large_inputs = [slot for slot in inputs if slot not in staged]
         self._large_results = [(slot, size) for slot, size in results.items() if slot not in staged]
-        self.result_slots = [*(slot for slot, _ in self._large_results), *small_results]
+        self._collect = lowered.collector([*(slot for slot, _ in self._large_results), *small_results])
 
         self._graphs: BoundedCache[tuple[int, ...], list[Callable[[], object]]] = BoundedCache(_MAX_GRAPHS)
         self._sightings: BoundedCache[tuple[int, ...], int] = BoundedCache(4 * _MAX_GRAPHS)
         self._patience = 1  # how often addresses must have been seen before they earn a graph
 
     def run(self, inputs: Sequence[Buffer]) -> list[Buffer]:
-        """The results, in the order of `result_slots`."""
+        """The program's outputs."""
         pool = self._pool
         workspace = pool.workspace(self.arena_size)
         arena = workspace.ptr
@@ -93,9 +94,10 @@ class Replay:
         addresses = map(_address, small)
         for copy, pack, slots in self._copy_out:
             copy(pack(*itertools.islice(addresses, len(slots))), arena)
-        return results + small
+        return self._collect(inputs, results + small)
 
     def _miss(self, key: tuple[int, ...]) -> list[Callable[[], object]]:
+        self.misses += 1
         lowered, (arena, *addresses) = self._lowered, key
         large = [*self._large_inputs, *(slot for slot, _ in self._large_results)]
         where = dict(zip(large, addresses)) | {slot: arena + place for slot, place in self._places.items()}
@@ -106,7 +108,7 @@ class Replay:
         if len(self._graphs) == _MAX_GRAPHS:  # the addresses do not settle, so back off
             self._patience *= 2
             self._sightings.clear()
-        launches = [launch for segment in self.segments for launch in self._record(segment, table)]
+        launches = [launch for segment in self._segments for launch in self._record(segment, table)]
         return self._graphs.put(key, launches)
 
     def _record(self, segment: Segment, table: list[Any]) -> list[Callable[[], object]]:

@@ -1,8 +1,11 @@
 """The catalogue of hand-written kernels. It plans launches, and never allocates or launches."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from pullback.core.engine import BackendKind
+from pullback.core.registry import registry
 from pullback.errors import RegistryError
 from pullback.gpu.kernels import nvrtc
 from pullback.gpu.kernels.launch import Launch
@@ -37,6 +40,14 @@ def entry(name: str, *, samples: Sequence[tuple[Any, ...]]) -> Callable[[P], P]:
         return plan
 
     return declare
+
+
+def discover() -> None:
+    """Imports the module of every lazily registered CUDA plan, so that its kernels are listed."""
+    for family in list(registry.families.values()):
+        for (_, backend), cell in family.cells().items():
+            if backend is BackendKind.CUDA and (path := getattr(cell.plan, "path", None)):
+                importlib.import_module(path.partition(":")[0])
 
 
 def entries(prefix: str = "") -> list[Entry]:

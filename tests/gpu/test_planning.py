@@ -1,0 +1,70 @@
+"""Memory plans and the order of a graph's steps, neither of which needs a device."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from pullback.compiler.memory import Lifetime, plan_arena
+from pullback.gpu import Step, scratch_layout
+from pullback.gpu.graphs import dependencies
+from pullback.gpu.lowering import Call
+
+
+@pytest.mark.parametrize("count", [0, 1, 60, 1500])
+def test_buffers_in_use_together_never_overlap(count):
+    rng = np.random.default_rng(count)
+    sizes, first = (2 ** rng.uniform(0, 22, count)).astype(int), rng.integers(0, count + 1, count)
+    last = first + rng.integers(0, 30, count)
+    offsets, total = plan_arena([Lifetime(*map(int, row)) for row in zip(sizes, first, last)])
+    start = np.array(offsets, int)
+    assert not (start % 256).any() and (start + sizes <= total).all()
+    meet = (first[:, None] <= last) & (first <= last[:, None])
+    overlap = (start[:, None] < start + sizes) & (start < (start + sizes)[:, None])
+    np.testing.assert_array_equal(meet & overlap, np.eye(count, dtype=bool))
+    live = max((sizes[(first <= t) & (t <= last)].sum() for t in first), default=0)
+    assert total <= 1.5 * live + 256
+
+
+def test_a_long_chain_needs_a_few_buffers():
+    _, total = plan_arena([Lifetime(4096, step, step + 1) for step in range(20_000)])
+    assert total <= 4 * 4096
+
+
+def test_scratch_parts_are_aligned():
+    assert scratch_layout(1, 0, 257, 256) == ([0, 256, 256, 768], 1024)
+
+
+def call(reads, writes, concurrent=True):
+    return Call(Step(print, "step", concurrent=concurrent), tuple(reads), tuple(writes))
+
+
+def test_independent_steps_do_not_wait_for_each_other():
+    diamond = [call([0], [1]), call([1], [2]), call([1], [3]), call([1, 2, 3], [4])]
+    assert dependencies(diamond, {}) == [set(), {0}, {0}, {1, 2}]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_steps_that_share_memory_or_a_handle_are_ordered(seed):
+    rng = np.random.default_rng(seed)
+    calls = [
+        call(rng.integers(max(i - 6, 0), i, 2) if i % 3 else [], [i], rng.random() < 0.8) for i in range(80)
+    ]
+    last = [max(j for j, c in enumerate(calls) if i in c.reads + c.writes) for i in range(80)]
+    buffers = [Lifetime(int(rng.integers(1, 3000)), i, last[i]) for i in range(80)]
+    extents = {i: (at, at + buffers[i].nbytes) for i, at in enumerate(plan_arena(buffers)[0])}
+    earlier = []
+    for wait in dependencies(calls, extents):
+        earlier.append(wait.union(*(earlier[i] for i in wait)))
+
+    def touch(writes, uses):
+        pairs = itertools.product(writes, uses)
+        return any(extents[a][0] < extents[b][1] and extents[b][0] < extents[a][1] for a, b in pairs)
+
+    for (i, a), (j, b) in itertools.combinations(enumerate(calls), 2):
+        if (
+            touch(a.writes, b.reads + b.writes)
+            or touch(b.writes, a.reads)
+            or not (a.step.concurrent or b.step.concurrent)
+        ):
+            assert i in earlier[j]

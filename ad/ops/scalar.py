@@ -1,7 +1,7 @@
 """The table of elementwise ops. In a partial, `y` is the op's result.
 
 In a CUDA template, `{U}` is an unsigned type at least as wide as `{T}`, in which overflow is defined,
-and `{R}` is the type of the result.
+and `{R}` is the type of the result. A CPU template is a Python expression: see `pullback.cpu.functions`.
 """
 
 from __future__ import annotations
@@ -37,11 +37,11 @@ Tangents = tuple[Tensor | None, ...]
 
 
 def _op(name: str, dtypes: Any = INEXACT, **entry: Any) -> Elementwise:
-    """An entry. NumPy's, CUDA's and `pairs`' functions of the same name are the defaults."""
+    """An entry. NumPy's, each backend's and `pairs`' functions of the same name are the defaults."""
     entry.setdefault("numpy", getattr(np, name, None))
     if "expand" not in entry:
         operands = ", ".join(f"{{{i}}}" for i in range(getattr(entry["numpy"], "nin", 1)))
-        entry.setdefault("cuda", f"{name}({operands})")
+        entry = {"cuda": f"{name}({operands})", "cpu": f"{name}({operands})"} | entry
     entry.setdefault("complex", getattr(pairs, name, None))
     return core.add(elementwise(name, dtypes=dtypes, **entry))
 
@@ -50,8 +50,14 @@ def _test(name: str, dtypes: Any, **entry: Any) -> Elementwise:
     return _op(name, dtypes, result=lambda _: bool_, **entry)
 
 
-def _wrapping(sign: str, boolean: str = "") -> dict[str, str]:
-    return {"f": f"{{0}} {sign} {{1}}", "i u": f"({{U}}){{0}} {sign} ({{U}}){{1}}", "b": boolean}
+def _infix(sign: str) -> dict[str, Any]:
+    return dict.fromkeys(("cuda", "cpu"), f"{{0}} {sign} {{1}}")
+
+
+def _wrapping(sign: str, boolean: str = "^") -> dict[str, Any]:
+    plain, logical = f"{{0}} {sign} {{1}}", f"{{0}} {boolean} {{1}}"
+    cuda = {"f": plain, "i u": f"({{U}}){{0}} {sign} ({{U}}){{1}}", "b": logical}
+    return {"cuda": cuda, "cpu": {"f i u": plain, "b": logical}}
 
 
 def _over(divisor: Rule) -> Rule:
@@ -98,14 +104,14 @@ def _numpy_complex(re: Array, im: Array) -> Array:
     return z
 
 
-add = _op("add", ALL, jvp=lambda t, y, a, b: add_tangents(*t), cuda=_wrapping("+", "{0} || {1}"))
-subtract = _op("subtract", NUMBER, jvp=_subtract_jvp, cuda=_wrapping("-"))
-multiply = _op("multiply", ALL, jvp=_product_jvp, cuda=_wrapping("*", "{0} && {1}"))
-divide = _op("divide", jvp=_quotient_jvp, cuda="{0} / {1}")
-negative = _op("negative", NUMBER, cuda={"f": "-{0}", "i u": "0 - ({U}){0}"})
+add = _op("add", ALL, jvp=lambda t, y, a, b: add_tangents(*t), **_wrapping("+", "|"))
+subtract = _op("subtract", NUMBER, jvp=_subtract_jvp, **_wrapping("-"))
+multiply = _op("multiply", ALL, jvp=_product_jvp, **_wrapping("*", "&"))
+divide = _op("divide", jvp=_quotient_jvp, **_infix("/"))
+negative = _op("negative", NUMBER, cuda={"f": "-{0}", "i u": "0 - ({U}){0}"}, cpu="-{0}")
 # The product and the quotient in which zero times anything, even infinity or NaN, is zero.
-zmul = _op("zmul", numpy=_numpy_zmul, jvp=_product_jvp, expand=expansions.zmul)
-zdiv = _op("zdiv", numpy=_numpy_zdiv, jvp=_quotient_jvp, expand=expansions.zdiv)
+zmul = _op("zmul", numpy=_numpy_zmul, jvp=_product_jvp, cuda="zmul({0}, {1})", expand=expansions.zmul)
+zdiv = _op("zdiv", numpy=_numpy_zdiv, jvp=_quotient_jvp, cuda="zdiv({0}, {1})", expand=expansions.zdiv)
 conj = _op("conj", COMPLEX)
 # The compiler takes complex values apart at these three, so their expansions never run.
 real = _op("real", COMPLEX, numpy=lambda z: z.real, result=real_of, complex=lambda z: z.real)
@@ -119,13 +125,19 @@ complex = _op(
     expand=lambda a, b: complex(a, b),
 )
 cast = _op(  # among real dtypes, or among complex ones
-    "cast", ALL, numpy=lambda x, dtype: x.astype(dtype), result=lambda _, dtype: dtype, cuda="({R}){0}"
+    "cast",
+    ALL,
+    numpy=lambda x, dtype: x.astype(dtype),
+    result=lambda _, dtype: dtype,
+    cuda="({R}){0}",
+    cpu="{0}.astype({R})",
 )
 where = _op(
     "where",
     ALL,
     jvp=lambda t, y, c, a, b: where(c, _or_zero(t[1], a), _or_zero(t[2], b)),
     cuda="{0} ? {1} : {2}",
+    cpu="where({0}, {1}, {2})",
     operand_dtypes={0: bool_},
 )
 stop_gradient = _op("stop_gradient", ALL, numpy=lambda x: x, partials=[None], expand=lambda x: x)
@@ -196,6 +208,7 @@ floor_divide = _op(
         "u": "{1} ? {0} / {1} : 0",
         "i": "{1} == 0 ? 0 : {1} == -1 ? 0 - ({U}){0} : {0} / {1} - ({0} % {1} != 0 && ({0} < 0) != ({1} < 0))",
     },
+    cpu={"i u": "floor_divide({0}, {1})"},
     expand=expansions.floor_divide,
 )
 floor = _op("floor", FLOAT, partials=[None])
@@ -229,7 +242,7 @@ def _weight(a: Tensor, b: Tensor) -> Tensor:
 
 
 square = _op("square", NUMBER, partials=[lambda y, x: 2 * x], expand=lambda x: x * x)
-sqrt = _op("sqrt", jvp=_over(lambda y, x: 2 * y))
+sqrt = _op("sqrt", jvp=lambda t, y, x: zdiv(0.5 * t[0], y))
 rsqrt = _op("rsqrt", numpy=lambda x: 1 / np.sqrt(x), jvp=lambda t, y, x: zdiv(zmul(t[0], -0.5 * y), x))
 pow = _op(
     "pow",
@@ -240,6 +253,7 @@ pow = _op(
         lambda y, a, b: zmul(y, log(where(a == 0, literal(1, a.dtype), a))),
     ],
     cuda={"f": "pow({0}, {1})"},
+    cpu={"f": "pow({0}, {1})"},
     expand=expansions.integer_pow,
 )
 exp = _op("exp", partials=[lambda y, x: y])
@@ -282,8 +296,16 @@ cos = _op("cos", partials=[lambda y, x: -sin(x)])
 tan = _op("tan", partials=[lambda y, x: sech2(1j * x) if x.dtype.kind == "c" else 1 + square(y)])
 sinh = _op("sinh", partials=[lambda y, x: cosh(x)])
 cosh = _op("cosh", partials=[lambda y, x: sinh(x)])
-tanh = _op("tanh", partials=[lambda y, x: sech2(x)])  # 1 - y**2 has no digits left where tanh saturates
-sech2 = _op("sech2", numpy=_numpy_sech2, partials=[lambda y, x: -2 * y * tanh(x)], expand=expansions.sech2)
+tanh = _op(
+    "tanh", partials=[lambda y, x: sech2(x)], cuda={"float32": "tanh32({0})", "f": "tanh({0})"}
+)  # 1 - y**2 has no digits left where tanh saturates
+sech2 = _op(
+    "sech2",
+    numpy=_numpy_sech2,
+    partials=[lambda y, x: -2 * y * tanh(x)],
+    cuda={"float32": "sech2({0})"},
+    expand=expansions.sech2,
+)
 asin = _op("asin", jvp=_over(lambda y, x: sqrt(-(x - 1)) * sqrt(1 + x)))
 acos = _op("acos", jvp=_over(lambda y, x: -sqrt(-(x - 1)) * sqrt(1 + x)))
 atan = _op("atan", jvp=_over(lambda y, x: 1 + square(x)))
@@ -296,18 +318,18 @@ atan2 = _op("atan2", FLOAT, jvp=_atan2_jvp)
 
 # Tests and bits.
 
-equal = _test("equal", ALL, cuda="{0} == {1}")
-not_equal = _test("not_equal", ALL, cuda="{0} != {1}")
-less = _test("less", ORDERED, cuda="{0} < {1}")
-less_equal = _test("less_equal", ORDERED, cuda="{0} <= {1}")
+equal = _test("equal", ALL, **_infix("=="))
+not_equal = _test("not_equal", ALL, **_infix("!="))
+less = _test("less", ORDERED, **_infix("<"))
+less_equal = _test("less_equal", ORDERED, **_infix("<="))
 isnan = _test("isnan", INEXACT, expand=lambda x: x != x)
 isinf = _test("isinf", INEXACT, expand=lambda x: builtins.abs(x) == math.inf)
 isfinite = _test("isfinite", INEXACT, expand=lambda x: builtins.abs(x) < math.inf)
 signbit = _test("signbit", FLOAT, expand=lambda x: copysign(literal(1, x.dtype), x) < 0)
-bitwise_and = _op("bitwise_and", BOOL + INTEGER, cuda="{0} & {1}")
-bitwise_or = _op("bitwise_or", BOOL + INTEGER, cuda="{0} | {1}")
-bitwise_xor = _op("bitwise_xor", BOOL + INTEGER, cuda="{0} ^ {1}")
-bitwise_invert = _op("bitwise_invert", BOOL + INTEGER, cuda={"b": "!{0}", "i u": "~{0}"})
+bitwise_and = _op("bitwise_and", BOOL + INTEGER, **_infix("&"))
+bitwise_or = _op("bitwise_or", BOOL + INTEGER, **_infix("|"))
+bitwise_xor = _op("bitwise_xor", BOOL + INTEGER, **_infix("^"))
+bitwise_invert = _op("bitwise_invert", BOOL + INTEGER, cuda={"b": "!{0}", "i u": "~{0}"}, cpu="~{0}")
 bitwise_left_shift = _op(
     "bitwise_left_shift", INTEGER, cuda="({U}){1} < 8 * sizeof({T}) ? ({U}){0} << {1} : 0"
 )

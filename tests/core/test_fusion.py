@@ -150,3 +150,56 @@ def test_generated_cuda_compiles(name, architecture):
     assert any("using I = long long" in launch.source for launch in found)
     for launch in found:
         launch.check(architecture)  # raises if it does not compile, or its arguments do not fit
+
+
+EDGES = [
+    0.0,
+    -0.0,
+    1e-45,
+    -3e-39,
+    2e-38,
+    1e-20,
+    0.59,
+    -0.61,
+    1.0,
+    -3.0,
+    7.0,
+    45.0,
+    1e20,
+    1e38,
+    -3e38,
+    np.inf,
+    np.nan,
+]
+
+
+@pytest.mark.parametrize(
+    ("f", "ulps"),
+    [
+        (lambda a, b: a / b, 1),
+        (lambda a, b: pb.sqrt(a) + 0 * pb.isnan(b), 1),
+        (pb.extend.multiply_tangent, 0),
+        (pb.extend.divide_tangent, 2),
+        (lambda a, b: pb.where(pb.extend.multiply_tangent(a, b) + 1 > 0, a, b), 0),
+    ],
+)
+def test_large_kernels_keep_special_values(f, ulps, device):
+    pairs = np.array(np.meshgrid(EDGES, EDGES), np.float32).reshape(2, -1)
+    a, b = np.random.default_rng(0).standard_normal((2, 1 << 19), np.float32)
+    a[::1000][: pairs.shape[1]], b[::1000][: pairs.shape[1]] = pairs  # each alone in its vector
+    got = np.asarray(pb.jit(f)(a, b).to_device("cpu"))
+    want = np.asarray(f(pb.asarray(a, device="cpu"), pb.asarray(b, device="cpu")))
+    np.testing.assert_array_equal(np.signbit(got) | np.isnan(got), np.signbit(want) | np.isnan(want))
+    finite = np.isfinite(want)
+    np.testing.assert_array_equal(got[~finite], want[~finite])
+    np.testing.assert_array_max_ulp(got[finite], want[finite], ulps)
+
+
+def test_single_precision_tanh_and_its_derivative_hold_into_the_tails(device):
+    x = np.concatenate([np.linspace(-50, 50, 100001), np.geomspace(1e-40, 1, 1000)]).astype(np.float32)
+    y, slope = pb.jit(lambda x: pb.jvp(pb.tanh, (x,), (pb.ones_like(x),)))(x)
+    wide = x.astype(np.float64)
+    np.testing.assert_array_max_ulp(np.asarray(y.to_device("cpu")), np.tanh(wide).astype(np.float32), 4)
+    # Its condition number is 2|x|.
+    error = np.abs(np.asarray(slope.to_device("cpu")) - np.cosh(wide) ** -2)
+    assert np.all(error <= 1.2e-7 * (5 + 2 * np.abs(wide)) * np.cosh(wide) ** -2 + 1e-44)

@@ -15,7 +15,7 @@ _HELD_BYTES = 64  # of one value, per thread, where a row stays in registers
 
 
 class Tiling(NamedTuple):
-    """A block is `across` threads along a row by `down` rows, and takes tiles of `width` columns."""
+    """A block is `across` threads along a row by `down` rows. It takes a tile of columns at a time."""
 
     across: int
     down: int
@@ -24,10 +24,16 @@ class Tiling(NamedTuple):
     grid: tuple[int, int]  # blocks along the columns, and along the rows
     looping: bool  # whether a block takes several tiles of a row; if not, values stay in registers
     rows_first: bool = False  # whether neighbouring threads take neighbouring rows
+    residents: int = 1  # blocks that must fit a multiprocessor at once, which caps the registers
 
     @property
-    def width(self) -> int:
-        return self.across * self.vector * self.items
+    def threads(self) -> int:
+        return self.across * self.down
+
+    @property
+    def elements(self) -> int:
+        """How many columns of a tile one thread takes."""
+        return self.vector * self.items
 
 
 def ceil_div(a: int, b: int) -> int:

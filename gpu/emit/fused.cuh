@@ -1,4 +1,58 @@
-// What generated kernels share: the reducers, and reductions across threads and across blocks.
+// What generated kernels share.
+
+// ---- Arithmetic ----
+
+template <class T> T zmul(T a, T b) {
+  T y = a * b;
+  return y != y && (a == 0 || b == 0) ? T(0) : y;
+}
+template <class T> T zdiv(T a, T b) {
+  T y = a / b;
+  return y != y && (a == 0 || isinf(b)) ? T(0) : y;
+}
+
+inline float reciprocal(float x) {  // within 1 ulp; subnormals count as zero, in and out
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// 1 / (1 + e) and e = exp(-2|x|), which tanh and its derivative share when a kernel has both.
+inline float2 tanh_parts(float x) {
+  float e = fabsf(x) * -2.88539008f;
+  asm("ex2.approx.f32 %0, %0;" : "+f"(e));
+  return {reciprocal(1 + e), e};
+}
+inline float tanh32(float x) {
+  float2 p = tanh_parts(x);
+  float s = x * x;  // the polynomial is a minimax fit for |x| < 0.6
+  float small = fmaf(fmaf(fmaf(fmaf(0.015612632f, s, -0.0522118061f), s, 0.133131166f), s, -0.333325975f) * s, fabsf(x), fabsf(x));
+  return copysignf(fabsf(x) < 0.6f ? small : fmaf(-2, p.x * p.y, 1), x);
+}
+inline float sech2(float x) {
+  float2 p = tanh_parts(x);
+  return p.x * p.y * (4 * p.x);
+}
+
+// The quick forms (see values.py) give NaN, or raise `doubt`, wherever they would be wrong.
+
+inline float quick_zdiv(float a, float b, bool& doubt) {  // within 2 ulp, which a derivative can afford
+  float r = reciprocal(b);
+  doubt |= r == 0 || isinf(r);
+  return a * r;
+}
+inline float quick_divide(float a, float b, bool& doubt) {  // one Newton step: as IEEE, but for rare ties
+  float r = reciprocal(b), q = a * r;
+  doubt |= r == 0;
+  return copysignf(fmaf(fmaf(-b, q, a), r, q), q);
+}
+inline float quick_sqrt(float x) {
+  float r;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x));
+  float s = x * r;
+  return fmaf(fmaf(-s, s, x), 0.5f * r, s);
+}
+
+// ---- Reductions ----
 
 struct Sum {
   template <class T> static T identity() { return T(0); }
@@ -23,6 +77,12 @@ template <class T> T lowest() {
 struct Max {
   template <class T> static T identity() { return lowest<T>(); }
   template <class T> T operator()(T a, T b) const { return a > b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
+  float operator()(float a, float b) const {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
 };
 struct Min {
   template <class T> static T identity() { return highest<T>(); }

@@ -1,0 +1,207 @@
+"""The loops of a generated kernel.
+
+A thread visits its columns of a row in one pass per level of reduction. If the row fits the block's
+registers, values stay there between passes; otherwise each pass loads and computes them again. Threads
+past the end repeat the last row or column and write nothing, so that every load is unconditional.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+from pullback.compiler.region import Sink
+from pullback.gpu.emit.sums import SumWriter
+from pullback.gpu.emit.text import HEADER
+from pullback.gpu.emit.tiling import is_packed
+from pullback.gpu.emit.values import ValueWriter
+from pullback.gpu.kernels.launch import Launch, ctype
+
+
+class _Pass(NamedTuple):
+    nodes: list[int]  # what it computes
+    roots: list[int]  # the nodes that it reduces or writes
+    reductions: list[int]
+    sinks: dict[int, Sink]
+
+
+class KernelWriter(ValueWriter, SumWriter):
+    @cached_property
+    def stages(self) -> list[int]:
+        """For each node, how many levels of reduction precede it."""
+        stages: list[int] = []
+        for node in self.nodes:
+            stages.append(max((stages[arg] for arg in node.args), default=0) + (node.kind == "reduce"))
+        return stages
+
+    def sources(self, roots: Iterable[int]) -> set[int]:
+        """The nodes that vary along a row and that `roots` need."""
+        found = {root for root in roots if not self.nodes[root].per_row}
+        for number in range(max(found, default=0), -1, -1):
+            if number in found:
+                found.update(arg for arg in self.nodes[number].args if not self.nodes[arg].per_row)
+        return found
+
+    def plan_passes(self) -> list[_Pass]:
+        passes, done, stages = [], set[int](), self.stages
+        for stage in range(max(stages) + 1):
+            reductions = [
+                n for n, node in enumerate(self.nodes) if node.kind == "reduce" and stages[n] == stage + 1
+            ]
+            sinks = {
+                i: sink
+                for i, sink in enumerate(self.sinks)
+                if not sink.kind.startswith("row_") and max(stages[n] for n in sink.nodes) == stage
+            }
+            roots = [self.nodes[n].args[0] for n in reductions] + [
+                n for sink in sinks.values() for n in sink.nodes
+            ]
+            nodes = sorted(self.sources(roots) - done)
+            self.kept |= done & {*roots, *(arg for n in nodes for arg in self.nodes[n].args)}
+            done.update(() if self.tiling.looping else nodes)
+            passes.append(_Pass(nodes, roots, reductions, sinks))
+        return passes
+
+    def stored(self, sink: Sink) -> str:
+        parts = ", ".join(map(self.name, sink.nodes))
+        return parts if len(sink.nodes) == 1 else f"{{{parts}}}"
+
+    def load(self, accesses: Iterable[int]) -> None:
+        for access in sorted(accesses):
+            self.line(f"{self.pack(access)} load{access}[{self.tiling.items}];")
+            with self.each_item():
+                if is_packed(self.space.accesses[access], self.tiling.vector):
+                    self.line(f"load{access}[k] = *(const {self.pack(access)}*)&{self.element(access)};")
+                else:
+                    with self.each_lane():
+                        self.line(f"load{access}[k].v[j] = {self.element(access, ' + j')};")
+
+    def store(self, access: int) -> None:
+        if is_packed(self.space.accesses[access], self.tiling.vector):
+            self.line(f"if (live && inside) *({self.pack(access)}*)&{self.element(access)} = store{access};")
+        else:
+            with self.each_lane():
+                self.line(f"if (live && inside) {self.element(access, ' + j')} = store{access}.v[j];")
+
+    def visit_tile(self, step: _Pass) -> None:
+        sums = [(f"acc{n}", self.nodes[n].detail, self.nodes[n].args[0], "") for n in step.reductions]
+        for i, sink in step.sinks.items():
+            if sink.kind == "total":
+                sums += [(f"sink{i}_{part}", sink.reducer, n, "live") for part, n in enumerate(sink.nodes)]
+        for name, reducer, n, _ in sums:  # within a tile, sums stay in the precision of their terms
+            self.accumulator(f"tile_{name}", reducer, self.nodes[n].dtype, long=False)
+        stores = [sink.access for sink in step.sinks.values() if sink.kind == "store"]
+        with self.each_item():
+            self.lines += [f"{self.pack(access)} store{access};" for access in stores]
+            define = self.prepare_vector(step.nodes, step.roots)
+            with self.each_lane():
+                define()
+                for name, reducer, n, _ in sums:
+                    self.combine(f"tile_{name}", reducer, self.name(n), "inside")
+                for i, sink in step.sinks.items():
+                    if sink.kind == "store":
+                        self.line(f"store{sink.access}.v[j] = {self.stored(sink)};")
+                    elif sink.kind == "columns":
+                        for part, n in enumerate(sink.nodes):
+                            self.combine(f"sink{i}_{part}[e]", sink.reducer, self.name(n), "live")
+            for access in stores:
+                self.store(access)
+        for name, reducer, _, condition in sums:
+            self.combine(name, reducer, f"tile_{name}", condition)
+
+    def visit_row(self) -> None:
+        self.line("const bool live = first + ty < rows;")
+        self.indices("r", "live ? first + ty : rows - 1", self.space.rows)
+        for i, access in enumerate(self.space.accesses):
+            offset = self.parameter(f"offset{i}", access.offset) if access.offset else "0"
+            self.line(f"const I row{i} = {' + '.join([offset, *self.terms(i, 'r', access.rows)])};")
+        passes, looping = self.plan_passes(), self.tiling.looping
+        self.lines += [f"{self.declared(n)}[{self.tiling.elements}];" for n in sorted(self.kept)]
+
+        def accesses(numbers: Iterable[int]) -> set[int]:
+            return {self.nodes[n].detail[0] for n in numbers if self.nodes[n].kind == "load"}
+
+        # A row that stays in registers is requested all at once, before the first barrier.
+        everything = accesses(n for step in passes for n in step.nodes)
+        loaded = set() if looping else {a for a in everything if any(self.space.accesses[a].rows)}
+        self.load(loaded)
+        for stage, step in enumerate(passes):
+            here = (n for n, at in enumerate(self.stages) if at == stage)
+            self.define(n for n in here if self.nodes[n].per_row and self.nodes[n].kind != "reduce")
+            for n in step.reductions:
+                self.accumulator(f"acc{n}", self.nodes[n].detail, self.nodes[n].dtype, long=looping)
+            if step.roots and looping:
+                with self.block(
+                    "for (I tile = I(blockIdx.x) * width; tile < columns; tile += I(gridDim.x) * width)"
+                ):
+                    self.load(accesses(step.nodes))
+                    self.visit_tile(step)
+            elif step.roots:
+                self.load(accesses(step.nodes) - loaded)
+                loaded |= accesses(step.nodes)
+                self.visit_tile(step)
+            self.reduce_rows(step.reductions, only_barrier=len(passes) == 2)
+
+        leader = "live && tx == 0 && blockIdx.x == 0"
+        for i, sink in enumerate(self.sinks):
+            if sink.kind == "row_store":
+                self.line(f"if ({leader}) {self.element(sink.access)} = {self.stored(sink)};")
+            elif sink.kind == "row_total":
+                for part, n in enumerate(sink.nodes):
+                    self.combine(f"sink{i}_{part}", sink.reducer, self.name(n), leader)
+
+    def body(self) -> None:
+        tiling, reduces = self.tiling, max(self.stages) > 0
+        self.parameter("rows", math.prod(self.space.rows))
+        self.parameter("columns", math.prod(self.space.columns))
+        shift = tiling.across.bit_length() - 1  # only a reduction within rows needs it at compile time
+        self.line(f"const int shift = {shift if reduces else self.parameter('log_across', shift, 'int')};")
+        self.line(f"const int across = 1 << shift, down = {tiling.threads} >> shift;")
+        if tiling.rows_first:
+            self.line("const int tx = threadIdx.x / down, ty = threadIdx.x % down;")
+        else:
+            self.line("const int tx = threadIdx.x & (across - 1), ty = threadIdx.x >> shift;")
+        self.line(
+            f"const I width = across * {tiling.elements}, tile = {'0' if reduces else 'blockIdx.x * width'};"
+        )
+
+        sums = {}
+        for i, sink in enumerate(self.sinks):
+            count = tiling.elements if sink.kind == "columns" else 0
+            # Beside a row in registers there is no room for wide column sums, and a block has few rows.
+            long = not (count and reduces)
+            for part, n in enumerate(sink.nodes if sink.reducer else ()):
+                sums[i] = self.accumulator(f"sink{i}_{part}", sink.reducer, self.nodes[n].dtype, long, count)
+        light = not reduces and len(self.nodes) < 16 and any(sink.kind == "columns" for sink in self.sinks)
+        loop = "for (I first = I(blockIdx.y) * down; first < rows; first += I(gridDim.y) * down)"
+        with self.block(f"#pragma unroll {4 if light else 1}", loop):
+            self.visit_row()
+        for i, dtype in sums.items():
+            self.write_sink(i, dtype)
+
+    def index_type(self) -> str:
+        extents = [*self.sizes, math.prod(self.space.rows), math.prod(self.space.columns)]
+        for access in self.space.accesses:
+            steps = zip(access.rows + access.columns, self.space.rows + self.space.columns)
+            extents.append(abs(access.offset) + sum(abs(stride) * (size - 1) for stride, size in steps))
+        return "long long" if max(extents) >= 1 << 30 else "int"
+
+    def launch(self) -> Launch:
+        with self.block(""):
+            self.body()
+        by_value = {node.detail[0] for node in self.nodes if node.kind == "scalar"}
+        operands = len(self.buffers) - len(self.sinks)
+        declared = [
+            f"{'const ' * (i < operands)}{ctype(dtype)}{'* __restrict__' * (i not in by_value)} b{i}"
+            for i, dtype in enumerate(self.buffers)
+        ]
+        declared += [f"{ctype(p.dtype)}* __restrict__ partial{i}" for i, p in enumerate(self.partials)]
+        args = [...] * len(declared) + [value for _, value in self.parameters.values()]
+        declared += [f"{kind} {name}" for name, (kind, _) in self.parameters.items()]
+        index, threads = self.index_type(), self.tiling.threads
+        types = f"using I = {index};\nusing U = unsigned {index};"
+        head = f"__global__ void __launch_bounds__({threads}, {self.tiling.residents}) fused({', '.join(declared)})"
+        source = "\n".join([HEADER + types, *self.functions, head, *self.lines])
+        return Launch(source, "fused", self.tiling.grid, threads, tuple(args))

@@ -1,0 +1,147 @@
+"""The C++ for each node of a region.
+
+Zero-absorbing products, and float32 division and square root, spend most of their instructions on
+special values. In a large kernel they have a quick form, which either agrees with the careful one to
+rounding or gives NaN. A vector is computed the quick way, and again carefully if a NaN turned up.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+
+from pullback.compiler.region import Node
+from pullback.core import dtypes as dt
+from pullback.gpu.emit.text import Text
+from pullback.gpu.kernels.launch import STATUS, ctype
+
+_QUICK = {
+    ("zmul", dt.float32): "{0} * {1}",
+    ("zmul", dt.float64): "{0} * {1}",
+    ("zdiv", dt.float64): "{0} / {1}",
+    ("zdiv", dt.float32): "quick_zdiv({0}, {1}, doubt)",
+    ("divide", dt.float32): "quick_divide({0}, {1}, doubt)",
+    ("sqrt", dt.float32): "quick_sqrt({0})",
+}
+_KEEPS_NAN = {"add", "subtract", "multiply", "divide", "negative", "zmul", "zdiv", "sqrt"}
+_QUICK_FROM = 1 << 18  # elements; a smaller kernel is not worth the longer compilation
+
+
+def _constant(node: Node) -> str:
+    bits = int.from_bytes(node.detail, "little")
+    if node.dtype.kind != "f":
+        return f"{bits}ull"
+    return f"__int_as_float({bits:#x})" if node.dtype is dt.float32 else f"__longlong_as_double({bits:#x}ull)"
+
+
+class ValueWriter(Text):
+    kept: frozenset[int] = frozenset()  # nodes that are held from one pass to a later one, in arrays
+
+    @cached_property
+    def functions(self) -> list[str]:
+        return []
+
+    @cached_property
+    def uses(self) -> Counter[int]:
+        in_sinks = (part for sink in self.sinks for part in sink.nodes)
+        return Counter(arg for node in self.nodes for arg in node.args) + Counter(in_sinks)
+
+    def name(self, number: int) -> str:
+        return f"v{number}[e]" if number in self.kept else f"v{number}"
+
+    def declared(self, number: int) -> str:
+        return f"{ctype(self.nodes[number].dtype)} v{number}"
+
+    def mapped(self, number: int, args: Sequence[str], quick: bool = False) -> str:
+        node = self.nodes[number]
+        (name, template), dtype = node.detail, self.nodes[node.args[-1]].dtype
+        template = _QUICK.get((name, dtype), template) if quick else template
+        if template == "{0} * {1}" and self.uses[number] > 1:
+            # Fusing it into one reader alone would make `x - max(x)` differ from 0 at the maximum.
+            template = "__fmul_rn({0}, {1})" if dtype is dt.float32 else "__dmul_rn({0}, {1})"
+        unsigned = ctype(dt.uint64 if dtype.itemsize > 4 else dt.uint32)
+        return str(template.format(*args, T=ctype(dtype), U=unsigned, R=ctype(node.dtype)))
+
+    def expression(self, number: int) -> str:
+        node = self.nodes[number]
+        args = [self.name(arg) for arg in node.args]
+        if node.kind == "const":
+            return _constant(node)
+        if node.kind == "index":
+            return self.position(node.detail, " + j")
+        if node.kind == "map":
+            return self.mapped(number, args)
+        if node.kind == "guard":
+            slot, poisons = node.detail
+            failure = self.parameter(f"failure{slot}", self.space.failures[slot], "int")
+            report = f"pb_fail({self.parameter('status', STATUS, 'void*')}, {failure}, {args[2]})"
+            poison = f"pb::not_a_number<{ctype(node.dtype)}>()" if node.dtype.kind == "f" else "0"
+            return f"{args[1]} ? ({report}, {poison if poisons else args[0]}) : {args[0]}"
+        source, part = node.detail
+        buffer = self.space.accesses[source].buffer if node.kind == "load" else source
+        if node.kind == "load":
+            value = self.element(source) if node.per_row else f"load{source}[k].v[j]"
+        elif node.kind == "lookup":
+            last = self.parameter(f"last{buffer}", self.sizes[buffer] - 1, "pb::i64")
+            value = f"b{buffer}[I(max(0ll, min({args[0]}, {last})))]"
+        else:
+            value = f"b{buffer}"
+        return f"{value}.{('re', 'im')[part]}" if self.buffers[buffer].kind == "c" else value
+
+    def define(self, numbers: Iterable[int], value: Callable[[int], str] | None = None) -> None:
+        for number in numbers:
+            target = self.name(number) if number in self.kept else f"const {self.declared(number)}"
+            self.line(f"{target} = {(value or self.expression)(number)};")
+
+    def prepare_vector(self, numbers: Sequence[int], roots: Iterable[int]) -> Callable[[], None]:
+        """Write what must precede a loop over a vector's lanes, and return what defines `numbers` inside it."""
+        maps = [n for n in numbers if self.nodes[n].kind == "map"]
+        leaves = [n for n in numbers if self.nodes[n].kind != "map"]
+        quick = [n for n in maps if (self.nodes[n].detail[0], self.nodes[n].dtype) in _QUICK]
+        large = math.prod(self.space.rows + self.space.columns) >= _QUICK_FROM
+        if not (large and quick) or any(self.nodes[n].args for n in leaves):
+            return lambda: self.define(numbers)
+
+        outside = sorted({arg for n in maps for arg in self.nodes[n].args} - {*maps})
+        constants = [n for n in outside if self.nodes[n].kind == "const"]
+        inputs = [n for n in outside if n not in constants]
+        outputs = sorted({*roots, *self.kept} & {*maps})
+        watched: set[int] = set()  # nodes whose NaN reaches a test
+        tests = []
+        for n in reversed(maps):
+            if n in quick and n not in watched:
+                tests.append(f"doubt |= v{n} != v{n};")
+            if (n in quick or n in watched) and self.nodes[n].detail[0] in _KEEPS_NAN:
+                watched.update(self.nodes[n].args)
+
+        tag = len(self.functions)
+        text = [f"struct Values{tag} {{ {' '.join(f'{self.declared(n)};' for n in outputs)} }};"]
+        for is_quick, head in (
+            (True, "__forceinline__ Values{0} quick{0}"),
+            (False, "__noinline__ Values{0} careful{0}"),
+        ):
+            text.append(
+                f"{head.format(tag)}({', '.join([*map(self.declared, inputs), *['bool& doubt'] * is_quick])}) {{"
+            )
+            text += [f"  const {self.declared(n)} = {_constant(self.nodes[n])};" for n in constants]
+            for n in maps:
+                value = self.mapped(n, [f"v{arg}" for arg in self.nodes[n].args], is_quick)
+                text.append(f"  const {self.declared(n)} = {value};")
+            text += [f"  {test}" for test in tests if is_quick]
+            text += [f"  return {{{', '.join(f'v{n}' for n in outputs)}}};", "}"]
+        self.functions.append("\n".join(text))
+
+        args = ", ".join(map(self.name, inputs))
+        self.line(f"Values{tag} values[{self.tiling.vector}];")
+        self.line("bool doubt = false;")
+        with self.each_lane():
+            self.define(leaves)
+            self.line(f"values[j] = quick{tag}({args}, doubt);")
+        with self.block("if (doubt)"), self.each_lane():
+            self.define(leaves)
+            self.line(f"values[j] = careful{tag}({args});")
+        return lambda: self.define(
+            leaves + outputs, lambda n: f"values[j].v{n}" if n in outputs else self.expression(n)
+        )

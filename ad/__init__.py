@@ -5,9 +5,10 @@ __version__ = "0.1.0"
 # The array namespace comes first: `Tensor`'s methods refer to it while it loads.
 from pullback import arrays as _arrays  # isort: skip
 from pullback import errors as _errors
-from pullback import extend, gpu, tree
+from pullback import extend, gpu, nn, special, tree
 from pullback.arrays import *
 from pullback.core.devices import default_device, synchronize
+from pullback.core.discovery import discover as _discover
 from pullback.core.dtypes import bool_ as bool
 from pullback.core.dtypes import (
     complex64,
@@ -33,7 +34,9 @@ from pullback.einsum import einsum
 from pullback.einsum import family as _einsum
 from pullback.errors import *
 from pullback.gpu.ops import implement_core as _implement_core
+from pullback.nn.family import family as _nn
 from pullback.ops import core as _core
+from pullback.special.family import family as _special
 from pullback.transforms.batching import vmap
 from pullback.transforms.branching import cond, fori_loop, while_loop
 from pullback.transforms.checkpoint import checkpoint
@@ -80,10 +83,12 @@ __all__ = [
     "jvp",
     "linearize",
     "make_program",
+    "nn",
     "no_grad",
     "on_error",
     "prepare",
     "scan",
+    "special",
     "synchronize",
     "tree",
     "uint8",
@@ -102,5 +107,6 @@ _cpu = CpuEngine()
 extend.registry.add_backend(BackendKind.CPU, lambda index: _cpu)
 extend.registry.add_backend(BackendKind.CUDA, extend.lazy("pullback.gpu.engine:open_device"))
 _implement_core(_core)
-for _family in (_core, _einsum):
+for _family in (_core, _nn, _special, _einsum):
     extend.register(_family)
+_discover()  # last, since the families that it loads import this module

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
+import pullback.arrays as xp
 import pullback.tree as tree
 from pullback.arrays.promotion import ArrayLike, apply, common_dtype, convert, inexact, operand, promote
 from pullback.core import dtypes as dt
@@ -325,10 +326,19 @@ def conj(x: ArrayLike, /) -> Tensor:
     return scalar.conj(x) if x.dtype.kind == "c" else x
 
 
-def where(condition: ArrayLike, x1: ArrayLike = None, x2: ArrayLike = None, /) -> Tensor:
-    """`x1` where `condition` holds, else `x2`. The other side adds nothing to a derivative, not even NaN."""
+@overload
+def where(condition: ArrayLike, /) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: ArrayLike, x1: ArrayLike, x2: ArrayLike, /) -> Tensor: ...
+def where(condition: ArrayLike, x1: ArrayLike = None, x2: ArrayLike = None, /) -> Tensor | tuple[Tensor, ...]:
+    """`x1` where `condition` holds, else `x2`. The other side adds nothing to a derivative, not even NaN.
+
+    With `condition` alone, this is `nonzero`.
+    """
+    if x1 is None and x2 is None:
+        return xp.nonzero(condition)
     if x1 is None or x2 is None:
-        raise ArgumentError("where: needs both x1 and x2; for the indices where it holds, use pb.nonzero")
+        raise ArgumentError("where: pass both x1 and x2, or neither")
     return scalar.where(_truth(condition), *promote("where", x1, x2))
 
 

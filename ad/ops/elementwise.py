@@ -27,6 +27,7 @@ class Elementwise(Primitive):
         super().__init__(name, dtypes=dtypes)
         self.numpy, self.code = numpy, code
         self.complex: Rule | None = None
+        self.complex_numpy: Rule | None = None  # in place of `numpy`, for complex operands
         self.operand_dtypes: Mapping[int, DType] = {}
         self.result: Callable[..., DType] | None = None
         self.infer_rule, self.batch_rule = self._infer, self._batch
@@ -49,7 +50,7 @@ class Elementwise(Primitive):
         return Cell(self._plan if backend is BackendKind.CPU else None, generated=generated)
 
     def _plan(self, *operands: Spec, **params: Any) -> Rule:
-        numpy = self.numpy
+        numpy = (self.dtype_of(operands).kind == "c" and self.complex_numpy) or self.numpy
         return (lambda *arrays: numpy(*arrays, **params)) if params else numpy
 
     def _infer(self, *operands: Spec, **params: Any) -> Spec:

@@ -29,7 +29,7 @@ from pullback.core.dtypes import (
 )
 from pullback.core.primitive import Rule
 from pullback.core.tensor import Tensor
-from pullback.ops import core, expansions, pairs
+from pullback.ops import complex_numpy, core, expansions, pairs
 from pullback.ops.elementwise import Elementwise, add_tangents, elementwise
 from pullback.ops.views import literal
 
@@ -43,7 +43,9 @@ def _op(name: str, dtypes: Any = INEXACT, **entry: Any) -> Elementwise:
         operands = ", ".join(f"{{{i}}}" for i in range(getattr(entry["numpy"], "nin", 1)))
         entry = {"cuda": f"{name}({operands})", "cpu": f"{name}({operands})"} | entry
     entry.setdefault("complex", getattr(pairs, name, None))
-    return core.add(elementwise(name, dtypes=dtypes, **entry))
+    op = core.add(elementwise(name, dtypes=dtypes, **entry))
+    op.complex_numpy = getattr(complex_numpy, name, None)
+    return op
 
 
 def _test(name: str, dtypes: Any, **entry: Any) -> Elementwise:
@@ -94,7 +96,7 @@ def _numpy_zmul(a: Array, b: Array) -> Any:
 
 
 def _numpy_zdiv(a: Array, b: Array) -> Any:
-    y = a / b
+    y = complex_numpy.divide(a, b) if a.dtype.kind == "c" else a / b
     return np.where((a == 0) | np.isinf(b), 0, y) if np.count_nonzero(y != y) else y
 
 
@@ -276,6 +278,13 @@ logistic = _op(
     expand=expansions.logistic,
 )
 erf = _op("erf", FLOAT, numpy=_scipy("erf"), partials=[lambda y, x: 2 / math.sqrt(math.pi) * exp(-square(x))])
+erfc = _op(
+    "erfc",
+    FLOAT,
+    numpy=_scipy("erfc"),
+    partials=[lambda y, x: -2 / math.sqrt(math.pi) * exp(-square(x))],
+    cpu=None,
+)
 
 # Circular and hyperbolic functions.
 

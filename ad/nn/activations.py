@@ -1,0 +1,195 @@
+"""Activations. Each keeps its digits, and its limit at infinity, in both tails."""
+
+from __future__ import annotations
+
+import math
+
+import pullback.arrays as xp
+from pullback.arrays.elementwise import multiply_tangent as gated  # a shut gate passes nothing, even infinity
+from pullback.arrays.promotion import ArrayLike, inexact, promote
+from pullback.core.dtypes import FLOAT, INEXACT, REAL
+from pullback.core.tensor import Tensor
+from pullback.errors import ShapeError
+from pullback.nn.family import family, real_float
+from pullback.ops import scalar
+
+__all__ = [
+    "celu",
+    "elu",
+    "gelu",
+    "glu",
+    "hard_sigmoid",
+    "hard_silu",
+    "hard_swish",
+    "hard_tanh",
+    "identity",
+    "leaky_relu",
+    "log1mexp",
+    "log_sigmoid",
+    "mish",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "soft_sign",
+    "softplus",
+    "sparse_plus",
+    "sparse_sigmoid",
+    "squareplus",
+    "swish",
+    "tanh",
+]
+
+identity, tanh = xp.positive, xp.tanh
+
+
+@family.composite(REAL)
+def relu(x: ArrayLike) -> Tensor:
+    """`max(x, 0)`, with derivative 0 at 0."""
+    (x,) = promote("relu", x, dtypes=REAL)
+    return xp.where(x <= 0, 0, x)
+
+
+@family.composite(REAL)
+def relu6(x: ArrayLike) -> Tensor:
+    """`min(max(x, 0), 6)`, with derivative 0 at both kinks."""
+    x = relu(x)
+    return xp.where(x >= 6, 6, x)
+
+
+@family.composite(FLOAT)
+def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Tensor:
+    """`x`, times `negative_slope` where it is negative."""
+    x = real_float("leaky_relu", x)
+    return xp.where(x >= 0, x, gated(x, negative_slope))
+
+
+@family.composite(INEXACT)
+def sigmoid(x: ArrayLike) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    return scalar.logistic(inexact(x))
+
+
+@family.composite(FLOAT)
+def softplus(x: ArrayLike) -> Tensor:
+    """`log(1 + exp(x))`."""
+    return xp.logaddexp(real_float("softplus", x), 0)
+
+
+@family.composite(FLOAT)
+def log_sigmoid(x: ArrayLike) -> Tensor:
+    """`log(sigmoid(x))`."""
+    return -softplus(-real_float("log_sigmoid", x))
+
+
+@family.composite(FLOAT)
+def log1mexp(x: ArrayLike) -> Tensor:
+    """`log(1 - exp(-x))`, for `x >= 0`."""
+    x = real_float("log1mexp", x)
+    return xp.where(x < math.log(2), xp.log(-xp.expm1(-x)), xp.log1p(-xp.exp(-x)))
+
+
+@family.composite(FLOAT)
+def silu(x: ArrayLike) -> Tensor:
+    """`x * sigmoid(x)`."""
+    x = real_float("silu", x)
+    return gated(x, sigmoid(x))
+
+
+@family.composite(FLOAT)
+def mish(x: ArrayLike) -> Tensor:
+    """`x * tanh(softplus(x))`."""
+    x = real_float("mish", x)
+    return gated(x, xp.tanh(softplus(x)))
+
+
+@family.composite(FLOAT)
+def gelu(x: ArrayLike, approximate: bool = False) -> Tensor:
+    """`x` times the normal distribution function of `x`, or with `approximate` its usual tanh form."""
+    x = real_float("gelu", x)
+    if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its digits for negative u
+        return gated(x, sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * xp.square(x))))
+    return gated(x, 0.5 * scalar.erfc(-math.sqrt(0.5) * x))
+
+
+@family.composite(FLOAT)
+def glu(x: ArrayLike, axis: int = -1) -> Tensor:
+    """The first half of `x` along `axis`, times the sigmoid of the second."""
+    x = real_float("glu", x)
+    if xp.size(x, axis) % 2:
+        raise ShapeError(f"glu: axis {axis} of {x.spec} is split in two, so its size must be even")
+    value, gate = xp.split(x, 2, axis)
+    return value * sigmoid(gate)
+
+
+@family.composite(FLOAT)
+def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Tensor:
+    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
+    x = real_float("elu", x)
+    return xp.where(x > 0, x, alpha * xp.expm1(x))
+
+
+@family.composite(FLOAT)
+def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Tensor:
+    """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`."""
+    x = real_float("celu", x)
+    return xp.where(x > 0, x, alpha * xp.expm1(x / alpha))
+
+
+@family.composite(FLOAT)
+def selu(x: ArrayLike) -> Tensor:
+    """`elu`, with the scales under which a standard normal keeps its mean and variance."""
+    return 1.0507009873554805 * elu(real_float("selu", x), 1.6732632423543772)
+
+
+@family.composite(FLOAT)
+def soft_sign(x: ArrayLike) -> Tensor:
+    """`x / (1 + abs(x))`."""
+    x = real_float("soft_sign", x)
+    size = 1 + xp.abs(x)
+    return xp.where(size < 2, x / size, xp.sign(x) * (1 - 1 / size))  # the quotient rule cancels far out
+
+
+@family.composite(FLOAT)
+def squareplus(x: ArrayLike, b: ArrayLike = 4.0) -> Tensor:
+    """`(x + sqrt(x**2 + b)) / 2`."""
+    half, quarter = promote("squareplus", 0.5 * real_float("squareplus", x), b / 4, dtypes=FLOAT)
+    root = xp.hypot(half, xp.sqrt(quarter))
+    return xp.where(half < 0, quarter / (root - half), root + half)
+
+
+@family.composite(FLOAT)
+def sparse_plus(x: ArrayLike) -> Tensor:
+    """0 below -1, `x` above 1, and the parabola that joins them."""
+    x = real_float("sparse_plus", x)
+    return xp.where(x <= -1, 0, xp.where(x >= 1, x, 0.25 * xp.square(x + 1)))
+
+
+@family.composite(FLOAT)
+def hard_tanh(x: ArrayLike) -> Tensor:
+    """`x`, held between -1 and 1."""
+    x = real_float("hard_tanh", x)
+    return xp.where(x > 1, 1, xp.where(x < -1, -1, x))
+
+
+@family.composite(FLOAT)
+def sparse_sigmoid(x: ArrayLike) -> Tensor:
+    """The derivative of `sparse_plus`."""
+    return 0.5 * (hard_tanh(real_float("sparse_sigmoid", x)) + 1)
+
+
+@family.composite(FLOAT)
+def hard_sigmoid(x: ArrayLike) -> Tensor:
+    """`relu6(x + 3) / 6`."""
+    return relu6(real_float("hard_sigmoid", x) + 3) / 6
+
+
+@family.composite(FLOAT)
+def hard_silu(x: ArrayLike) -> Tensor:
+    """`x * hard_sigmoid(x)`."""
+    x = real_float("hard_silu", x)
+    return gated(x, hard_sigmoid(x))
+
+
+swish, hard_swish = silu, hard_silu

@@ -1,0 +1,74 @@
+"""Attention."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import pullback.arrays as xp
+from pullback.arrays.promotion import ArrayLike, operand, promote
+from pullback.core.dtypes import FLOAT
+from pullback.core.tensor import Tensor
+from pullback.errors import DTypeError, ShapeError
+from pullback.nn.family import family
+from pullback.nn.probabilities import softmax
+from pullback.ops.contract import contract
+
+__all__ = ["dot_product_attention"]
+
+
+@family.composite(FLOAT)
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike = None,
+    mask: ArrayLike = None,
+    *,
+    scale: ArrayLike = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike = None,
+    key_value_seq_lengths: ArrayLike = None,
+    local_window_size: int | tuple[int, int] | None = None,
+) -> Tensor:
+    """`softmax(scale * query @ key.T + bias) @ value`, for each head. `scale` defaults to `depth ** -0.5`.
+
+    `query` is `(..., targets, heads, depth)`. `key` and `value` are `(..., sources, groups, depth)`, where
+    consecutive heads share a group. `bias` and the boolean `mask` broadcast to `(..., heads, targets,
+    sources)`. The lengths have the shape `(...)`. A window counts the sources before and after a target.
+    A target that may attend to nothing gives zeros.
+    """
+    q, k, v = promote("dot_product_attention", query, key, value, dtypes=FLOAT)
+    fits = q.ndim == k.ndim > 2 and k.shape[:-1] == v.shape[:-1] and q.shape[:-3] == k.shape[:-3]
+    if not (fits and q.shape[-1] == k.shape[-1] and k.shape[-2] and q.shape[-2] % k.shape[-2] == 0):
+        raise ShapeError(
+            "dot_product_attention: needs a query (..., targets, heads, depth), and a key and a value "
+            f"(..., sources, groups, depth) whose groups divide the heads; got {q.spec}, {k.spec} and {v.spec}"
+        )
+    *batch, targets, heads, depth = q.shape
+    sources, groups = k.shape[-3:-1]
+    target, source = xp.arange(targets, device=q.engine)[:, None], xp.arange(sources, device=q.engine)
+    masks = [] if mask is None else [operand(mask)]
+    if masks and masks[0].dtype.kind != "b":
+        raise DTypeError(f"dot_product_attention: mask must be bool; pass the {masks[0].dtype} one as bias")
+    if is_causal:
+        masks.append(source <= target)
+    if local_window_size is not None:
+        before, after = (local_window_size,) * 2 if isinstance(local_window_size, int) else local_window_size
+        masks.append((source >= target - before) & (source <= target + after))
+    for position, lengths in ((target, query_seq_lengths), (source, key_value_seq_lengths)):
+        if lengths is not None:
+            masks.append(position < operand(lengths)[..., None, None, None])
+
+    def labels(*terms: str) -> list[list[object]]:
+        return [[*range(len(batch)), *term] for term in terms]
+
+    grouped = xp.reshape(q, (*batch, targets, groups, heads // groups, depth))
+    logits = contract(grouped, k, labels("tghd", "sgd", "ghts"))
+    scores = xp.reshape(logits, (*batch, heads, targets, sources))
+    scores = scores * (1 / math.sqrt(depth or 1) if scale is None else scale)
+    scores = scores if bias is None else (scores + xp.broadcast_to(bias, scores.shape))
+    allowed = xp.broadcast_to(functools.reduce(xp.logical_and, masks), scores.shape) if masks else None
+    weights = xp.reshape(softmax(scores, -1, allowed).astype(v.dtype), logits.shape)
+    mixed = contract(weights, v, labels("ghts", "sgd", "tghd"))
+    return xp.reshape(mixed, (*batch, targets, heads, v.shape[-1]))

@@ -4,6 +4,7 @@ from pullback.arrays.elementwise import divide_tangent, multiply_tangent
 from pullback.arrays.promotion import as_axes, as_axis, as_shape, operand, promote
 from pullback.compiler.simplify import constant, source
 from pullback.core.caching import BoundedCache
+from pullback.core.devices import following
 from pullback.core.dtypes import ALL, COMPLEX, FLOAT, INEXACT, INTEGER, NUMBER, REAL, complex_of, real_of
 from pullback.core.engine import BackendKind
 from pullback.core.failure import Failure
@@ -43,6 +44,7 @@ __all__ = [
     "contract",
     "divide_tangent",
     "elementwise",
+    "following",
     "guard",
     "is_staging",
     "lazy",

@@ -12,7 +12,8 @@ from pullback.core.spec import Shape, broadcast_shapes
 from pullback.core.tensor import Tensor
 from pullback.errors import ShapeError
 from pullback.ops import views
-from pullback.ops.contract import Labels, contract, contracted, numbered
+from pullback.ops.contract import contract, contracted, numbered
+from pullback.ops.gemm import Labels
 
 __all__ = ["dot", "inner", "kron", "matmul", "outer", "tensordot", "vdot", "vecdot"]
 

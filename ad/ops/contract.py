@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Sequence
-from typing import Any
-
-import numpy as np
 
 from pullback.core.dtypes import NUMBER, float32
 from pullback.core.engine import BackendKind
-from pullback.core.primitive import Primitive, Rule
-from pullback.core.spec import Shape, Spec
+from pullback.core.primitive import Primitive
+from pullback.core.registry import lazy
+from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.errors import DTypeError, ShapeError
-from pullback.ops import core, views
-from pullback.ops.reduce import reduce_sum
-
-Labels = tuple[Shape, Shape, Shape]
-Conj = tuple[bool, bool]
+from pullback.ops import core
+from pullback.ops.gemm import Conj, Labels
 
 contract_op = core.add(Primitive("contract", dtypes=NUMBER))  # (a, b, labels, conj)
 
@@ -78,36 +72,4 @@ def _batch(batched: Sequence[bool], a: Tensor, b: Tensor, *, labels: Labels, con
     return contract(a, b, [(-1, *term) if has else term for term, has in zip(labels, (*batched, True))], conj)
 
 
-@core.implement(contract_op, BackendKind.CPU)
-def _plan(a: Spec, b: Spec, *, labels: Labels, conj: Conj) -> Rule:
-    left, right, out = labels
-    sizes = dict(zip(left + right, a.shape + b.shape))
-    batch = [i for i in left if i in right and i in out]
-    inner = [i for i in left if i not in out]
-    rows, columns = [i for i in left if i not in right], [i for i in right if i not in left]
-
-    def matrices(term: Shape, flag: bool, *groups: list[int]) -> Rule:
-        axes = [term.index(i) for group in groups for i in group]
-        shape = [math.prod(sizes[i] for i in group) for group in groups]
-        return lambda x: (x.conj() if flag else x).transpose(axes).reshape(shape)
-
-    first, second = (
-        matrices(left, conj[0], batch, rows, inner),
-        matrices(right, conj[1], batch, inner, columns),
-    )
-    made = batch + rows + columns
-    shape, axes = [sizes[i] for i in made], [made.index(i) for i in out]
-    return lambda x, y: np.matmul(first(x), second(y)).reshape(shape).transpose(axes)
-
-
-@core.decompose(contract_op, BackendKind.CUDA)
-def _multiply_and_sum(a: Tensor, b: Tensor, *, labels: Labels, conj: Conj) -> Any:
-    order = list(dict.fromkeys(labels[2] + labels[0]))
-
-    def aligned(x: Tensor, term: Shape, flag: bool) -> Tensor:
-        shape = [x.shape[term.index(i)] if i in term else 1 for i in order]
-        x = views.reshaped(views.transposed(x, [term.index(i) for i in order if i in term]), shape)
-        return x.conj() if flag else x
-
-    product = aligned(a, labels[0], conj[0]) * aligned(b, labels[1], conj[1])
-    return reduce_sum(product, axes=tuple(range(len(labels[2]), len(order))), keepdims=False)
+core.implement(contract_op, BackendKind.CPU, lazy("pullback.cpu.blas:plan"))

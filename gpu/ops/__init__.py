@@ -5,8 +5,9 @@ from pullback.core.engine import BackendKind
 from pullback.core.registry import Family, lazy
 from pullback.ops import control as _control
 from pullback.ops import cumulative as _cumulative
-from pullback.ops import gather
+from pullback.ops import gather, views
 from pullback.ops import sort as _sort
+from pullback.ops.contract import contract_op
 
 _PLANS = {
     _cumulative.cumulative_sum: "cumulative:plan_sum",
@@ -22,6 +23,8 @@ _PLANS = {
     _control.scan_op: "control:plan_scan",
     _control.while_op: "control:plan_while",
     _control.cond_op: "control:plan_cond",
+    contract_op: "contract:plan",
+    views.transpose: "permute:plan",
     fused: "fused:plan",
 }
 

@@ -1,0 +1,117 @@
+"""`contract` on CUDA: by cuBLAS or by one of two kernels of our own, whichever should be fastest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pullback.core.dtypes import INEXACT, DType
+from pullback.core.spec import Shape, Spec
+from pullback.gpu import CudaEngine, Step, host_scalar, scratch_layout
+from pullback.gpu.ops import permute
+from pullback.gpu.ops.contract_kernels import BYTES, LAUNCH, Method, Problem, add_slices, stream, tiles
+from pullback.gpu.ops.walk import ceil_div
+from pullback.ops.gemm import Conj, Gemm, Labels, Sizes, as_gemm, extent, gemm_labels, strided_axes
+
+_GEMM_LAUNCH, _GEMM_RATE = 4.5, 26e6  # microseconds, and real multiply-adds in each
+_TINY = 1 << 12  # multiply-adds. One kernel serves all of these, so that few need compiling.
+
+
+def plan(engine: CudaEngine, a: Spec, b: Spec, *, labels: Labels, conj: Conj) -> Step:
+    sizes = dict(zip(labels[0] + labels[1], a.shape + b.shape))
+    result = a.with_shape(sizes[label] for label in labels[2])
+    if not (a.size and b.size):
+        return Step(lambda x, y, out, _: engine.fill(out, 0, result.nbytes), "empty sum", concurrent=True)
+    problem = Problem(strided_axes(labels, sizes), a.dtype, conj, engine.multiprocessors)
+    method, what = stream(problem), f"{a} * {b} -> {result}"
+    if extent(problem.axes) > _TINY:
+        method = min(method, tiles(problem), key=lambda option: option.time)
+    if (
+        a.dtype in INEXACT
+        and method.time > _GEMM_LAUNCH
+        and library_time(problem, labels, sizes) < method.time
+    ):
+        return library_step(engine, a.dtype, labels, sizes, conj, what)
+    return kernel_step(engine, method, result, what)
+
+
+def kernel_step(engine: CudaEngine, method: Method, result: Spec, what: str) -> Step:
+    launch, label = engine.bind(method.launch), f"{method.launch.name.partition('<')[0]} {what}"
+    first: Callable[..., None] = (lambda a, b, out: launch(b, a, out)) if method.swapped else launch
+    if method.slices == 1:
+        return Step(lambda a, b, out, _: first(a, b, out), label, concurrent=True)
+    second = engine.bind(add_slices(result.dtype, result.size, method.slices))
+
+    def run(a: int, b: int, out: int, scratch: int) -> None:
+        first(a, b, scratch)
+        second(scratch, out)
+
+    return Step(run, label, method.slices * result.nbytes, launches=2, concurrent=True)
+
+
+def _as_gemm(labels: Labels, sizes: Sizes, conj: Conj) -> tuple[Gemm, dict[int, Shape]]:
+    """A batch of GEMMs, and the order that it needs for each tensor that has to be permuted."""
+    orders = gemm_labels(labels, sizes, conj)
+    gemm = as_gemm(orders, sizes, conj)
+    assert gemm is not None
+    return gemm, {i: order for i, order in enumerate(orders) if order != labels[i]}
+
+
+def library_time(problem: Problem, labels: Labels, sizes: Sizes) -> float:
+    """cuBLAS works in blocks, so narrow matrices cost as much as wide ones. Its sizes are 32-bit."""
+    gemm, moved = _as_gemm(labels, sizes, problem.conj)
+    if max(gemm.m, gemm.n, gemm.k, *gemm.leading, extent(gemm.loops)) >= 1 << 31:
+        return float("inf")
+    blocks = extent(gemm.loops) * ceil_div(gemm.m, 32) * ceil_div(gemm.n, 32)
+    if gemm.loops:  # it does not split the sums of a batch, so a few long ones leave the device idle
+        blocks = max(blocks, 4 * problem.multiprocessors)
+    work = blocks * 32 * 32 * (gemm.k + 16) * (4 if problem.dtype.kind == "c" else 1)
+    passes = [size * problem.dtype.itemsize / BYTES for size in problem.sizes]
+    return _GEMM_LAUNCH + max(work / _GEMM_RATE, sum(passes)) + sum(LAUNCH + 2 * passes[i] for i in moved)
+
+
+def library_step(
+    engine: CudaEngine, dtype: DType, labels: Labels, sizes: Sizes, conj: Conj, what: str
+) -> Step:
+    gemm, moved = _as_gemm(labels, sizes, conj)
+    multiply = _bind_gemm(engine, gemm, dtype)
+
+    def spec(term: Shape) -> Spec:
+        return Spec([sizes[label] for label in term], dtype)
+
+    ends = {i: (order, labels[i]) if i == 2 else (labels[i], order) for i, order in moved.items()}
+    copies = {
+        i: permute.plan(engine, spec(old), axes=tuple(map(old.index, new))).run
+        for i, (old, new) in ends.items()
+    }
+    offsets, total = scratch_layout(*(spec(order).nbytes for order in moved.values()))
+
+    def run(a: int, b: int, out: int, scratch: int) -> None:
+        places = [a, b, out]
+        for i, offset in zip(moved, offsets):
+            if i < 2:
+                copies[i](places[i], scratch + offset, 0)
+            places[i] = scratch + offset
+        multiply(*places)
+        if 2 in moved:
+            copies[2](places[2], out, 0)
+
+    label = f"cublas gemm {what}" + "".join(f", permuting {('a', 'b', 'the result')[i]}" for i in moved)
+    return Step(run, label, total, launches=1 + len(moved))
+
+
+def _bind_gemm(engine: CudaEngine, gemm: Gemm, dtype: DType) -> Callable[[int, int, int], None]:
+    """In cuBLAS's default mode, which never rounds to TF32."""
+    head = (*gemm.ops, gemm.m, gemm.n, gemm.k, host_scalar(1, dtype))
+    (ldx, ldy, ldc), zero, swapped = gemm.leading, host_scalar(0, dtype), gemm.swapped
+    single = engine.cublas.routine("gemm", dtype)
+    batched = engine.cublas.routine("gemm_strided_batched", dtype)
+    count, (sx, sy, sc) = gemm.loops[0] if gemm.loops else (1, (0, 0, 0))
+
+    def multiply(a: int, b: int, out: int) -> None:
+        x, y = (b, a) if swapped else (a, b)
+        if count == 1:
+            single(*head, x, ldx, y, ldy, zero, out, ldc)
+        else:
+            batched(*head, x, ldx, sx, y, ldy, sy, zero, out, ldc, sc, count)
+
+    return multiply

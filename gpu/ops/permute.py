@@ -1,0 +1,118 @@
+"""`transpose` on CUDA."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pullback.core.dtypes import Array
+from pullback.core.spec import Shape, Spec
+from pullback.gpu import CudaEngine, Launch, Step, catalogue, cuda_source
+from pullback.gpu.ops.walk import across, ceil_div, choose_box, in_memory_order, pack_walk, points, whole
+from pullback.ops.gemm import Axis, extent, strided_axes
+
+SOURCE = cuda_source(__file__, "walk.cuh", "permute.cu")
+
+# By the bytes that move as one: their type, and how many of them a thread moves in each box.
+_UNITS = {
+    1: ("unsigned char", 16),
+    2: ("unsigned short", 16),
+    4: ("unsigned", 16),
+    8: ("u64", 8),
+    16: ("Pack<int, 4>", 4),
+}
+_THREADS, _BLOCKS_EACH = 256, 16
+_FEW = 1 << 17  # elements
+
+
+class Permutation(NamedTuple):
+    """A launch that takes the two tensors and then, if there is one, the address of `table`."""
+
+    launch: Launch
+    table: Array | None
+
+
+def plan_permutation(x: Spec, order: Shape, multiprocessors: int) -> Permutation:
+    axes, unit = _widened(
+        strided_axes((tuple(range(x.ndim)), order), dict(enumerate(x.shape))), x.dtype.itemsize
+    )
+    size, (kind, each) = extent(axes), _UNITS[unit]
+    if size <= _FEW:
+        types, walk = pack_walk([whole(in_memory_order(axes, 1))], size)
+        name, grid = f"permute_elements<{kind}, {types}>", ceil_div(size, _THREADS)
+        return Permutation(Launch(SOURCE, name, grid, _THREADS, (..., ..., walk, size)), None)
+    box = choose_box(axes, (1, 1.01), _THREADS * each)  # a tie goes to the writes, which suffer more
+    corners = [across(axis, box[axis]) for axis in axes]
+    corners.sort(key=lambda digit: digit.step * min(digit.strides))  # neighbours share cache lines
+    types, walk = pack_walk([corners], size)
+    threads = 32 * ceil_div(math.prod(box.values()), 32 * each)
+    table = np.resize(_moves(box, unit), (threads * each, 4)).astype(walk.dtype)  # repeats do no harm
+    grid = min(points(corners), _BLOCKS_EACH * multiprocessors)
+    name, shared = f"permute_boxes<{kind}, {each}, {types}>", (int(table[:, 2].max()) + 1) * unit
+    return Permutation(
+        Launch(SOURCE, name, grid, threads, (..., ..., ..., walk, points(corners)), shared), table
+    )
+
+
+def _widened(axes: Sequence[Axis], unit: int) -> tuple[Sequence[Axis], int]:
+    """The same move in units of up to 16 bytes, as far as the innermost axis stays in place."""
+    if not axes or axes[0].strides != (1, 1):
+        return axes, unit
+    factor = math.gcd(axes[0].size, 16 // unit)
+    outer = [Axis(size, (a // factor, b // factor)) for size, (a, b) in axes[1:]]
+    return [Axis(axes[0].size // factor, (1, 1))] * (axes[0].size > factor) + outer, unit * factor
+
+
+def _moves(box: dict[Axis, int], unit: int) -> Array:
+    """A box's `Move`s."""
+    inside = [axis for axis, width in box.items() if width > 1]
+    reading, writing = in_memory_order(inside, 0), in_memory_order(inside, 1)
+    spans = list(itertools.accumulate((box[axis] for axis in reading), operator.mul, initial=1))
+
+    def offsets(order: Sequence[Axis], strides: Sequence[int]) -> Array:
+        total = np.zeros(1, np.int64)
+        for axis, stride in zip(order, strides):
+            total = np.add.outer(np.arange(box[axis]) * stride, total).ravel()
+        return total
+
+    slots = np.arange(spans[-1])
+    taken = offsets(writing, [spans[reading.index(axis)] for axis in writing])
+    banks = min(32, 128 // unit)
+
+    def conflicts(period: int) -> int:
+        """The passes over shared memory that writing a box takes, with a gap after each `period` slots."""
+        warps = np.resize((taken + taken // period) % banks, (ceil_div(len(taken), banks), banks))
+        return int((warps[..., None] == np.arange(banks)).sum(1).max(1).sum())
+
+    period = min((span for span in (banks, *spans) if span >= banks), key=conflicts)
+    source, target = (
+        offsets(order, [a.strides[i] for a in order]) for i, order in enumerate((reading, writing))
+    )
+    return np.stack([source, target, slots + slots // period, taken + taken // period], axis=1)
+
+
+@catalogue.entry(
+    "permute",
+    samples=[
+        (Spec((3, 4, 5), "float32"), (2, 0, 1)),
+        (Spec((300, 40, 50), "float64"), (2, 0, 1)),
+        (Spec((1 << 16, 1 << 16), "int8"), (1, 0)),
+    ],
+)
+def _permute_launch(x: Spec, order: Shape) -> Launch:
+    """Reorders axes, through shared memory if the tensor is large."""
+    return plan_permutation(x, order, 1).launch
+
+
+def plan(engine: CudaEngine, x: Spec, *, axes: Shape) -> Step:
+    launch, table = plan_permutation(x, axes, engine.multiprocessors)
+    label = f"permute {x} by {axes}"
+    if table is None:
+        return engine.kernel_step(launch, label)
+    permute, moves = engine.bind(launch), engine.upload(table)
+    return Step(lambda source, target, _: permute(source, target, moves.ptr), label, concurrent=True)

@@ -1,0 +1,41 @@
+"""Copies between views: transposes, triangles and permutations of rows."""
+
+import enum
+
+from pullback.gpu import Launch, catalogue
+from pullback.linalg.cuda.launches import ceil_div, kernel
+from pullback.linalg.cuda.matrices import Matrices, sample
+from pullback.linalg.cuda.recipe import Recipe
+
+
+class Part(enum.IntEnum):
+    """What a copy keeps. The rest of its target becomes zero."""
+
+    ALL = 0
+    LOWER = 1
+    UPPER = 2
+    HERMITIAN = 3  # the lower triangle, with a real diagonal
+    IDENTITY = 4  # nothing, and the diagonal becomes 1
+
+
+@catalogue.entry("linalg.copy", samples=[(sample(t, 70), sample(t, 70).T) for t in ("float32", "complex128")])
+def copy(
+    source: Matrices, target: Matrices, part: Part = Part.ALL, gather: int = 0, scatter: int = 0
+) -> Launch:
+    """`target[scatter] = source[gather]`, cut or padded to the target's shape. An order of 0 is none."""
+    tiles = target.count * ceil_div(target.rows, 32) * ceil_div(target.columns, 32)
+    return kernel(f"copy:copy<{target.ctype}>", tiles, 256, source, target, part, gather, scatter)
+
+
+def by_columns(recipe: Recipe, a: Matrices, part: Part = Part.ALL) -> Matrices:
+    """A scratch copy that the vendor libraries can work on."""
+    work = recipe.temporary(a.dtype, a.count, *a.shape)
+    recipe.launch(copy(a, work, part))
+    return work
+
+
+def set_identity(recipe: Recipe, *targets: Matrices) -> None:
+    """Sets those of the matrices that are not empty."""
+    for target in targets:
+        if target.size:
+            recipe.launch(copy(target, target, Part.IDENTITY))

@@ -1,0 +1,56 @@
+"""The eigendecomposition of Hermitian matrices."""
+
+from typing import Any
+
+from pullback.gpu import Launch, catalogue, data_type
+from pullback.linalg import primitives
+from pullback.linalg.cuda.blas import LOWER
+from pullback.linalg.cuda.copies import Part, copy
+from pullback.linalg.cuda.launches import fits
+from pullback.linalg.cuda.matrices import Matrices, sample
+from pullback.linalg.cuda.recipe import Recipe, planner
+from pullback.linalg.cuda.spectral import jacobi_kernel, normalized, workspaces
+
+_MAX_JACOBI = 64
+_MAX_BATCHED = 512  # up to here, syevBatched stays on the device
+
+
+@catalogue.entry(
+    "linalg.eigh",
+    samples=[(sample(t, n), 0, sample(t, n), 0) for t, n in (("float32", 5), ("complex128", 40))],
+)
+def jacobi_eigh(a: Matrices, w: int, v: Matrices, info: int) -> Launch:
+    """Jacobi's method in shared memory. `v` has no columns if it is not wanted."""
+    slices = 2 if a.rows <= 8 else 4 if a.rows <= 16 else 16
+    return jacobi_kernel("jacobi_eigh", a, slices, a.rows + v.columns, a.rows, w, v, info)
+
+
+@planner(primitives.eigh)
+def plan_eigh(recipe: Recipe, a: Matrices, w: Matrices, *rest: Matrices, vectors: bool) -> None:
+    n, v, info = a.rows, rest[0] if vectors else a[:, :0], rest[-1]
+    if not n:
+        return recipe.clear(info.address, info.nbytes)
+    if n <= _MAX_JACOBI and fits(
+        launch := jacobi_eigh(a, w.address, v, info.address), recipe.engine.shared_memory
+    ):
+        return recipe.launch(launch)
+
+    solver, kind = recipe.engine.cusolver, data_type(a.dtype)
+
+    def problem(a: Matrices, w: Matrices) -> tuple[Any, ...]:
+        return solver.params, int(vectors), LOWER, n, kind, a, n, data_type(w.dtype), w, kind
+
+    with normalized(recipe, a, Part.HERMITIAN, w, info) as work:
+        if n <= _MAX_BATCHED:
+            space = workspaces(
+                recipe, solver.routine("xsyev_batched_buffer_size"), *problem(work, w), a.count
+            )
+            syev = solver.routine("xsyev_batched")
+            recipe.call("cusolver syevBatched", syev, *problem(work, w), *space, info, a.count)
+        else:
+            space = workspaces(recipe, solver.routine("xsyevd_buffer_size"), *problem(work, w))
+            for one, its_w, its_info in zip(work, w, info):
+                args = *problem(one, its_w), *space, its_info
+                recipe.call("cusolver syevd", solver.routine("xsyevd"), *args, capturable=False)
+    if vectors:
+        recipe.launch(copy(work, v))

@@ -1,0 +1,175 @@
+// What the linalg kernels share: views of matrices, teams of threads, and scaling.
+using namespace pb;
+
+// ---- Views (the host side is matrices.py) ----
+
+template <class T> struct Matrix {
+  T* data;
+  i64 row_step, column_step;
+  int rows, columns, conjugated;
+
+  T& at(i64 i, i64 j) const { return data[i * row_step + j * column_step]; }
+  T get(i64 i, i64 j) const { return conjugated ? conj(at(i, j)) : at(i, j); }
+  void set(i64 i, i64 j, T x) const { at(i, j) = conjugated ? conj(x) : x; }
+  bool row_major() const { return column_step == 1; }
+  Matrix from(int i, int j) const {
+    return {&at(i, j), row_step, column_step, rows - i, columns - j, conjugated};
+  }
+};
+
+template <class T> struct Matrices {
+  Matrix<T> first;
+  i64 stride, count;
+
+  Matrix<T> operator[](i64 index) const {
+    Matrix<T> one = first;
+    one.data += index * stride;
+    return one;
+  }
+};
+
+// ---- Numbers ----
+
+template <class T> constexpr bool is_single = sizeof(Real<T>) == 4;
+template <class T> constexpr Real<T> epsilon = is_single<T> ? 0x1p-23 : 0x1p-52;
+template <class T> constexpr Real<T> smallest_normal = is_single<T> ? 0x1p-126 : 0x1p-1022;
+
+// The size by which LAPACK compares pivots. NaN counts as infinite, so that a search always ends in range.
+template <class T> Real<T> pivot_size(T x) {
+  Real<T> size = fabs(real(x)) + fabs(imag(x));
+  return size == size ? size : infinity<Real<T>>();
+}
+
+// The larger of |re| and |im|; infinite for NaN.
+template <class T> Real<T> largest_part(T x) {
+  return x == x ? fmax(fabs(real(x)), fabs(imag(x))) : infinity<Real<T>>();
+}
+
+// x * 2^exponent, where the factor itself may be out of range.
+template <class T> T scaled(T x, int exponent) { return ldexp(x, exponent); }
+template <class T> Complex<T> scaled(Complex<T> z, int exponent) {
+  return {ldexp(z.re, exponent), ldexp(z.im, exponent)};
+}
+
+// The exponent that scales `largest` into [1, 2), or 0 if none does.
+template <class R> int unit_exponent(R largest) { return largest > 0 && isfinite(largest) ? -ilogb(largest) : 0; }
+
+template <class T> void exchange(T& a, T& b) {
+  T held = a;
+  a = b;
+  b = held;
+}
+
+// ---- Teams ----
+
+extern __shared__ __align__(16) char dynamic_shared[];
+
+// A size with a tag. The best is the largest, and of those the one with the lowest tag.
+template <class R> struct Candidate {
+  R size;
+  int tag;
+
+  friend Candidate shuffle_xor(Candidate c, int mask) {
+    return {pb::shuffle_xor(c.size, mask), pb::shuffle_xor(c.tag, mask)};
+  }
+  static Candidate none() { return {R(-1), 0x7fffffff}; }
+  static Candidate better(Candidate a, Candidate b) {
+    return a.size > b.size || (a.size == b.size && a.tag < b.tag) ? a : b;
+  }
+};
+
+// The threads that work on one item, a power of two of them. A block is one team, or one warp of several.
+// All of a block's teams must take the same path, so spare ones repeat the last item.
+struct Team {
+  int size, rank, slot;
+  i64 item;
+
+  Team(int size, i64 items) : size(size), rank(threadIdx.x % size), slot(size < 32 ? threadIdx.x / size : 0) {
+    item = min(i64(blockIdx.x) * (size < 32 ? 32 / size : 1) + slot, items - 1);
+  }
+  Team() : size(blockDim.x), rank(threadIdx.x), slot(0), item(blockIdx.x) {}
+
+  // This team's part of the dynamic shared memory, if each has `count` values.
+  template <class T> T* shared(int count) const { return reinterpret_cast<T*>(dynamic_shared) + slot * count; }
+
+  template <class T, class Combine> T reduce(T x, Combine combine, T identity) const {
+    return size <= 32 ? warp_reduce(x, combine, size) : block_reduce(x, combine, identity);
+  }
+  template <class T> T sum(T x) const { return reduce(x, [](T a, T b) { return a + b; }, T(0)); }
+  template <class R> R max(R x) const { return reduce(x, [](R a, R b) { return fmax(a, b); }, R(0)); }
+  template <class R> Candidate<R> best(Candidate<R> c) const {
+    return reduce(c, [](Candidate<R> a, Candidate<R> b) { return a.better(a, b); }, c.none());
+  }
+  void sync() const { __syncthreads(); }
+};
+
+// A team of one thread, which may take a path of its own.
+struct Alone {
+  static constexpr int size = 1, rank = 0;
+  template <class T> T sum(T x) const { return x; }
+  template <class R> R max(R x) const { return x; }
+  void sync() const {}
+};
+
+// Shares out the calls `visit(i, j)` for the entries of a small matrix, in the order of its memory.
+template <class T, class Visit> void for_entries(const Team& team, const Matrix<T>& a, Visit visit) {
+  int inner = a.row_major() ? a.columns : a.rows;
+  for (int e = team.rank; e < a.rows * a.columns; e += team.size)
+    a.row_major() ? visit(e / inner, e % inner) : visit(e % inner, e / inner);
+}
+
+// `Threads` threads copy the N by N corner of `a`, padded with zeros, to a tile whose rows are N + 1 apart.
+template <int N, int Threads, class T> void load_tile(int rank, const Matrix<T>& a, T* tile) {
+  constexpr int each = N * N / Threads, in_flight = each < 16 ? each : 16;
+  bool by_rows = a.row_major();
+  int lines = by_rows ? a.rows : a.columns, length = by_rows ? a.columns : a.rows;
+  i64 pitch = by_rows ? a.row_step : a.column_step;
+#pragma unroll 1
+  for (int start = 0; start < each; start += in_flight) {
+    T values[in_flight];
+#pragma unroll
+    for (int e = 0; e < in_flight; ++e) {
+      unsigned at = (start + e) * Threads + rank;
+      int line = at / N, place = at % N;
+      values[e] = line < lines && place < length ? a.data[line * pitch + place] : T(0);
+    }
+#pragma unroll
+    for (int e = 0; e < in_flight; ++e) {
+      unsigned at = (start + e) * Threads + rank;
+      int line = at / N, place = at % N;
+      tile[by_rows ? line * (N + 1) + place : place * (N + 1) + line] = a.conjugated ? conj(values[e]) : values[e];
+    }
+  }
+}
+
+// ---- Chains: blocks that wait for each other within one launch ----
+
+// Blocks take their work in the order in which they start, and wait only for earlier work. So whatever a
+// block waits for is already running, and no chain can deadlock. `counters` starts as zeros.
+struct Chain {
+  int* counters;  // the next ticket, then how many links of each chain are done
+
+  int ticket() const {
+    __shared__ int taken;
+    if (threadIdx.x == 0) taken = atomicAdd(counters, 1);
+    __syncthreads();
+    return taken;
+  }
+
+  // Returns once `links` links of the chain are done. `seen` is what an earlier call found, at first 0.
+  void wait(int chain, int links, int& seen) const {
+    if (threadIdx.x == 0 && seen < links) {
+      while ((seen = *static_cast<volatile int*>(counters + 1 + chain)) < links) {}
+      __threadfence();
+    }
+    __syncthreads();
+  }
+
+  void publish(int chain, int links) const {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      __threadfence();
+      *static_cast<volatile int*>(counters + 1 + chain) = links;
+    }
+  }
+};

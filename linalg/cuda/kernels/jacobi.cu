@@ -1,0 +1,232 @@
+// Jacobi's methods for eigh and the SVD, in shared memory.
+//
+// A sweep is a round-robin tournament of the columns. In each round, S threads of a team take one pair. The
+// matrix is stored by columns, on top of the product of the rotations, so that one loop turns both.
+
+constexpr int MAX_SWEEPS = 100;
+
+// Entries are scaled to about 2^headroom, so that fourth powers of large and small ones both stay in range.
+template <class T> constexpr int headroom = is_single<T> ? 22 : 246;
+
+// Squares below this are too small to orthogonalize by, and far below the rounding of the largest entry.
+template <class T> constexpr Real<T> negligible = is_single<T> ? 0x1p-38 : 0x1p-456;
+
+// [[c, s], [-conj(s), c]], which diagonalizes [[pp, pq], [conj(pq), qq]] by the smaller of the two angles.
+template <class T> struct Rotation {
+  Real<T> c, shift;  // the diagonal becomes pp - shift, qq + shift
+  T s;
+
+  Rotation() = default;
+  Rotation(Real<T> pp, Real<T> qq, T pq) {
+    using R = Real<T>;
+    R half_gap = (qq - pp) / 2, inverse_radius = rsqrt(half_gap * half_gap + abs2(pq));
+    R c2 = R(0.5) + R(0.5) * fabs(half_gap) * inverse_radius, inverse_c = rsqrt(c2);
+    c = c2 * inverse_c;
+    s = pq * (copysign(R(0.5), half_gap) * inverse_radius * inverse_c);
+    R excess = (fma(c, c, R(-1)) + abs2(s)) / 2;  // rsqrt's error would build up over many rotations
+    c -= c * excess, s -= s * excess;
+    shift = real(conj(s) * pq) * inverse_c;
+  }
+
+  Rotation conjugated() const {
+    Rotation other = *this;
+    other.s = conj(s);
+    return other;
+  }
+
+  // Turns the entries `start`, `start + step`, ... of two vectors, up to `stop`.
+  void apply(T* p, T* q, int start, int step, int stop) const {
+#pragma unroll 1
+    for (; start < stop; start += 4 * step) {
+      T x[4], y[4];  // loaded together, since a store would hold up the loads after it
+#pragma unroll
+      for (int e = 0; e < 4; ++e)
+        if (int i = start + e * step; i < stop) x[e] = p[i], y[e] = q[i];
+#pragma unroll
+      for (int e = 0; e < 4; ++e)
+        if (int i = start + e * step; i < stop)
+          p[i] = multiply_add(-conj(s), y[e], c * x[e]), q[i] = multiply_add(s, x[e], c * y[e]);
+    }
+  }
+};
+
+// The columns that meet at `table` in `round`, of n - 1 rounds for even n and n for odd n.
+struct Pairing {
+  int p, q;
+  bool plays;
+
+  static int rounds(int n) { return (n - 1) | 1; }
+  Pairing(int n, int round, int table) {
+    int circle = rounds(n);
+    p = round + table, q = round - table;
+    if (p >= circle) p -= circle;
+    if (q < 0) q += circle;
+    if (table == 0) q = circle;
+    plays = 2 * table < n && q < n;
+  }
+};
+
+// Runs `play(pairing)`, which says whether it rotated, until a sweep is idle. Returns whether one was.
+template <int S, class Play> bool iterate(const Team& team, int n, Play play) {
+  bool rotated = false;
+#pragma unroll 1
+  for (int sweep = 0; sweep < MAX_SWEEPS; ++sweep) {
+    rotated = false;
+#pragma unroll 1
+    for (int round = 0; round < Pairing::rounds(n); ++round) {
+      rotated |= play(Pairing(n, round, team.rank / S));
+      team.sync();
+    }
+    if (!__syncthreads_or(rotated)) return true;
+  }
+  return team.max(float(rotated)) == 0;
+}
+
+// One team's shared memory: `columns` columns `pitch` apart, then a value and an index for each.
+template <class T> struct Workspace {
+  T* data;
+  Real<T>* values;
+  int *order, pitch, exponent;
+  bool finite;
+
+  Workspace(const Team& team, int columns, int pitch, int bytes) : pitch(pitch) {
+    data = reinterpret_cast<T*>(team.shared<char>(bytes));
+    values = reinterpret_cast<Real<T>*>(data + columns * pitch);
+    order = reinterpret_cast<int*>(values + columns);
+  }
+  T* column(int j) const { return data + j * pitch; }
+
+  // Takes in `entry(i, j)`, scaled, on top of an identity of `extra` rows. Zeros replace a matrix that is not finite.
+  template <class Entry> void load(const Team& team, const Matrix<T>& a, int extra, Entry entry) {
+    Real<T> largest = 0;
+    for_entries(team, a, [&](int i, int j) { largest = fmax(largest, largest_part(column(j)[i] = entry(i, j))); });
+    largest = team.max(largest);
+    finite = isfinite(largest), exponent = headroom<T> + unit_exponent(largest);
+    for_entries(team, a, [&](int i, int j) { column(j)[i] = finite ? scaled(column(j)[i], exponent) : T(0); });
+    for (int e = team.rank; e < extra * extra; e += team.size)
+      column(e / extra)[a.rows + e % extra] = T(e / extra == e % extra);
+    team.sync();
+  }
+
+  // Fills `order` with the columns by ascending `sign * values`, and writes the values out in that order.
+  void sort(const Team& team, int n, Real<T> sign, Real<T>* out) const {
+    team.sync();
+    for (int j = team.rank; j < n; j += team.size) {
+      int place = 0;
+      for (int i = 0; i < n; ++i) place += sign * values[i] < sign * values[j] || (values[i] == values[j] && i < j);
+      order[place] = j;
+      out[place] = scaled(values[j], -exponent);
+    }
+    team.sync();
+  }
+};
+
+// Two-sided rotations. `v` has no columns if only the values are wanted.
+template <class T, int S>
+__global__ void jacobi_eigh(Matrices<T> a, Real<T>* w, Matrices<T> v, int* info, int team_size, int pitch, int bytes) {
+  using R = Real<T>;
+  Team team(team_size, a.count);
+  Matrix<T> in = a[team.item], out = v[team.item];
+  int n = in.rows, slice = team.rank % S;
+  Workspace<T> work(team, n, pitch, bytes);
+  work.load(team, in, out.columns, [&](int i, int j) {
+    return i == j ? T(real(in.at(i, i))) : i > j ? in.at(i, j) : conj(in.at(j, i));
+  });
+
+  bool converged = iterate<S>(team, n, [&](Pairing pair) {
+    int p = pair.plays ? pair.p : 0, q = pair.plays ? pair.q : 0;
+    T *left = work.column(p), *right = work.column(q), pq = T(0);
+    R pp = 0, qq = 0;
+    if (pair.plays) pp = real(left[p]), qq = real(right[q]), pq = right[p];
+    bool rotates = abs2(pq) > fmax(epsilon<T> * epsilon<T> * fabs(pp * qq), negligible<T>);
+    __syncwarp();
+    Rotation<T> rotation;
+    if (rotates) (rotation = {pp, qq, pq}).apply(left, right, slice, S, n + out.columns);
+    team.sync();
+    if (rotates) rotation.conjugated().apply(work.data + p, work.data + q, slice * pitch, S * pitch, n * pitch);
+    __syncwarp();
+    if (rotates && slice == 0)
+      left[p] = T(pp - rotation.shift), right[q] = T(qq + rotation.shift), left[q] = right[p] = T(0);
+    return rotates;
+  });
+
+  for (int j = team.rank; j < n; j += team.size) work.values[j] = real(work.column(j)[j]);
+  work.sort(team, n, 1, w + team.item * n);
+  for_entries(team, out, [&](int i, int j) { out.at(i, j) = work.column(work.order[j])[n + i]; });
+  if (team.rank == 0) info[team.item] = !(work.finite && converged);
+}
+
+// Makes column order[j] a unit vector orthogonal to those before it, if `wanted`. It starts from the axis that
+// they cover least. `spare` has room for j values.
+template <class T> void complete(const Team& team, const Workspace<T>& work, int m, int j, bool wanted, T* spare) {
+  auto earlier = [&](int k) { return work.column(work.order[k]); };
+  T* x = earlier(j);
+  auto least = Candidate<Real<T>>::none();
+  for (int i = team.rank; i < m; i += team.size) {
+    Real<T> uncovered = 2;
+    for (int k = 0; k < j; ++k) uncovered -= abs2(earlier(k)[i]);
+    least = least.better(least, {uncovered, i});
+  }
+  int axis = team.best(least).tag, rows = wanted ? m : 0;
+  for (int i = team.rank; i < rows; i += team.size) x[i] = T(i == axis);
+  for (int pass = 0; pass < 2; ++pass) {
+    team.sync();
+    for (int k = team.rank; k < j; k += team.size) {
+      T dot = T(0);
+      for (int i = 0; i < rows; ++i) dot = multiply_add(conj(earlier(k)[i]), x[i], dot);
+      spare[k] = dot;
+    }
+    team.sync();
+    for (int i = team.rank; i < rows; i += team.size)
+      for (int k = 0; k < j; ++k) x[i] = multiply_add(-spare[k], earlier(k)[i], x[i]);
+  }
+  Real<T> sum = 0;
+  for (int i = team.rank; i < rows; i += team.size) sum += abs2(x[i]);
+  Real<T> norm = sqrt(team.sum(sum));
+  for (int i = team.rank; i < rows; i += team.size) x[i] /= norm;
+  team.sync();
+}
+
+// One-sided rotations of a matrix that is not wide. `u` and `vh` have no columns if only the values are wanted.
+template <class T, int S>
+__global__ void jacobi_svd(Matrices<T> a, Matrices<T> u, Real<T>* s, Matrices<T> vh, int* info, int team_size,
+                           int pitch, int bytes) {
+  using R = Real<T>;
+  Team team(team_size, a.count);
+  Matrix<T> in = a[team.item], out_u = u[team.item], out_vh = vh[team.item];
+  int m = in.rows, n = in.columns, slice = team.rank % S, columns = max(n, out_u.columns);
+  Workspace<T> work(team, columns + 1, pitch, bytes);
+  work.load(team, in, out_vh.columns, [&](int i, int j) { return in.at(i, j); });
+
+  R tolerance = m * epsilon<T> * epsilon<T>;
+  bool converged = iterate<S>(team, n, [&](Pairing pair) {
+    T *left = work.column(pair.plays ? pair.p : 0), *right = work.column(pair.plays ? pair.q : 0), pq = T(0);
+    R pp = 0, qq = 0;
+#pragma unroll 4
+    for (int i = pair.plays ? slice : m; i < m; i += S)
+      pp += abs2(left[i]), qq += abs2(right[i]), pq = multiply_add(conj(left[i]), right[i], pq);
+    pp = warp_sum(pp, S), qq = warp_sum(qq, S), pq = warp_sum(pq, S);
+    bool rotates = fmin(pp, qq) > negligible<T> && abs2(pq) > tolerance * pp * qq;
+    if (rotates) Rotation<T>(pp, qq, pq).apply(left, right, slice, S, m + out_vh.columns);
+    return rotates;
+  });
+
+  for (int j = team.rank; j < columns; j += team.size) {
+    R sum = 0;
+    for (int i = 0; i < m && j < n; ++i) sum += abs2(work.column(j)[i]);
+    work.values[j] = sqrt(sum), work.order[j] = j;
+  }
+  work.sort(team, n, -1, s + team.item * n);
+  for_entries(team, out_vh, [&](int i, int j) { out_vh.at(i, j) = conj(work.column(work.order[i])[m + j]); });
+
+  auto is_lost = [&](int j) { return abs2(work.values[j]) <= 2 * negligible<T>; };
+  for_entries(team, out_u, [&](int i, int j) {
+    if (!is_lost(j)) work.column(j)[i] /= work.values[j];
+  });
+  if (__syncthreads_or(is_lost(work.order[columns - 1])))
+    for (int j = 0; j < out_u.columns; ++j)
+      if (bool lost = is_lost(work.order[j]); __syncthreads_or(lost))
+        complete(team, work, m, j, lost, work.column(columns));
+  for_entries(team, out_u, [&](int i, int j) { out_u.at(i, j) = work.column(work.order[j])[i]; });
+  if (team.rank == 0) info[team.item] = !(work.finite && converged);
+}

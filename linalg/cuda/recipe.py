@@ -1,0 +1,113 @@
+"""Builds a `Step` from a list of launches and library calls."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+from pullback.extend import MultiPrimitive, Primitive, Spec
+from pullback.gpu import CudaEngine, Launch, Step, scratch_layout
+from pullback.linalg.cuda.matrices import Address, Matrices, Packed
+
+_SCRATCH = -1  # the last address that a step is run on
+
+
+class Recipe:
+    """The work of one op, in order. In the arguments of a call, a view stands for its address."""
+
+    def __init__(self, engine: CudaEngine) -> None:
+        self.engine = engine
+        self._calls: list[tuple[Callable[..., object], Sequence[Any]]] = []
+        self._labels: dict[str, None] = {}
+        self._scratch, self._launches = 0, 0
+        self._capturable = self._concurrent = True
+
+    def reserve(self, nbytes: int) -> Address:
+        """Uninitialised scratch memory."""
+        (_, start), self._scratch = scratch_layout(self._scratch, nbytes)
+        return Address(_SCRATCH, start)
+
+    def zeros(self, nbytes: int) -> Address:
+        """Scratch memory that is cleared at this point."""
+        address = self.reserve(nbytes)
+        self.clear(address, nbytes)
+        return address
+
+    def temporary(self, dtype: Any, count: int, rows: int, columns: int) -> Matrices:
+        """Scratch matrices stored by columns, as the vendor libraries take them."""
+        shaped = Matrices.dense(Address(_SCRATCH), dtype, count, columns, rows)
+        return Matrices.dense(self.reserve(shaped.nbytes), dtype, count, columns, rows).T
+
+    def pointers(self, a: Matrices) -> Address:
+        """A table of the address of each matrix, for the vendor's batched routines."""
+        table = self.reserve(8 * a.count)
+        self._add(self.engine.pointer_array(a.count, a.stride * a.dtype.itemsize), (table, a))
+        return table
+
+    def clear(self, address: Address, nbytes: int) -> None:
+        self._add(self.engine.fill, (address, 0, nbytes))
+
+    def launch(self, launch: Launch) -> None:
+        """Adds a launch of one of our kernels."""
+        late = [arg for arg in launch.args if isinstance(arg, Address | Packed)]
+        args = tuple(... if isinstance(arg, Address | Packed) else arg for arg in launch.args)
+        self._labels[launch.name.partition("<")[0]] = None
+        self._add(self.engine.bind(launch._replace(args=args)), late)
+
+    def call(self, label: str, routine: Callable[..., object], *args: Any, capturable: bool = True) -> None:
+        """Adds a call of a vendor library."""
+        self._labels[label] = None
+        self._capturable &= capturable
+        self._concurrent = False
+        self._launches += 2
+        self._add(routine, args)
+
+    def step(self) -> Step:
+        calls = self._calls
+
+        def run(*bases: int) -> None:
+            for function, args in calls:
+                function(*[_resolve(arg, bases) for arg in args])
+
+        label = ", ".join(self._labels) or "fill"
+        return Step(run, label, self._scratch, self._capturable, self._launches, self._concurrent)
+
+    def _add(self, function: Callable[..., object], args: Sequence[Any]) -> None:
+        self._launches += 1
+        self._calls.append((function, [arg.address if isinstance(arg, Matrices) else arg for arg in args]))
+
+
+def _resolve(arg: Any, bases: Sequence[int]) -> Any:
+    if type(arg) is Address:
+        return bases[arg.slot] + int(arg)
+    if type(arg) is Packed:
+        return (bases[arg.address.slot] + int(arg.address)).to_bytes(8, "little") + arg[8:]
+    return arg
+
+
+def planner(op: Primitive | MultiPrimitive) -> Callable[[Callable[..., None]], Callable[..., Step]]:
+    """Makes the plan of `op` from `write(recipe, *operands, *results, **params)`.
+
+    Each operand and result comes as a view: a vector as one row, and a scalar as one entry.
+    """
+
+    def decorate(write: Callable[..., None]) -> Callable[..., Step]:
+        @wraps(write)
+        def plan(engine: CudaEngine, *specs: Spec, **params: Any) -> Step:
+            assert op.core_ranks
+            batch = specs[0].shape[: -op.core_ranks[0]]
+            views = [
+                Matrices.dense(
+                    Address(slot), spec.dtype, math.prod(batch), *(1, 1, *spec.shape[len(batch) :])[-2:]
+                )
+                for slot, spec in enumerate((*specs, *op.infer(specs, params)))
+            ]
+            recipe = Recipe(engine)
+            write(recipe, *views, **params)
+            return recipe.step()
+
+        return plan
+
+    return decorate

@@ -1,0 +1,109 @@
+"""eigh, the SVD and eig, on each side of every size at which the CUDA plans change method."""
+
+import numpy as np
+import pytest
+from linalg_cuda.support import (
+    adjoint,
+    assert_close,
+    assert_orthonormal,
+    awkward,
+    compute,
+    every_dtype,
+    normal,
+    wide,
+)
+
+from pullback.linalg import primitives
+
+pytestmark = [pytest.mark.gpu, every_dtype]
+
+
+def check_eigh(a):
+    n = a.shape[-1]
+    full = np.tril(a, -1) + adjoint(np.tril(a, -1)) + a.real * np.eye(n, dtype=a.dtype)
+    a = np.where(np.tri(n, dtype=bool), a, np.nan)
+    w, v, info = compute(primitives.eigh, a, vectors=True)
+    assert not info.any()
+    assert (w[:, :-1] <= w[:, 1:]).all()
+    assert_orthonormal(v)
+    assert_close(wide(v) * w[:, None] @ adjoint(v), full, a.dtype)
+    alone, info = compute(primitives.eigh, a, vectors=False)
+    assert not info.any()
+    assert_close(alone[:, None], w[:, None], a.dtype)
+
+
+def check_svd(a, modes=("reduced", "complete")):
+    k = min(a.shape[-2:])
+    for vectors in modes:
+        u, s, vh, info = compute(primitives.svd, a, vectors=vectors)
+        assert not info.any()
+        assert (s[:, :-1] >= s[:, 1:]).all()
+        assert (s >= 0).all()
+        assert_orthonormal(u)
+        assert_orthonormal(adjoint(vh))
+        assert_close(wide(u[..., :k]) * s[:, None] @ vh[:, :k], a, a.dtype)
+    alone, info = compute(primitives.svd, a, vectors="none")
+    assert not info.any()
+    assert_close(alone[:, None], s[:, None], a.dtype)
+
+
+@pytest.mark.parametrize("n", [0, 1, 2, 3, 5, 8, 13, 16, 27, 32, 33, 64, 65, 520])
+def test_eigh(n, dtype):
+    check_eigh(normal(dtype, 9 if n < 20 else 2, n, n))
+
+
+@pytest.mark.parametrize("n", [4, 13, 30, 70])
+def test_eigh_of_awkward_matrices(n, dtype):
+    a = awkward(dtype, n, n)
+    check_eigh(np.concatenate([a, a[:-2] @ adjoint(a[:-2])]))
+
+
+@pytest.mark.parametrize(
+    ("m", "n"),
+    [
+        (0, 3),
+        (3, 0),
+        (1, 1),
+        (2, 2),
+        (5, 1),
+        (5, 5),
+        (4, 13),
+        (16, 16),
+        (27, 27),
+        (40, 9),
+        (64, 64),
+        (75, 75),
+        (140, 130),
+        (130, 140),
+    ],
+)
+def test_svd(m, n, dtype):
+    check_svd(normal(dtype, 9 if m < 20 else 2, m, n))
+
+
+@pytest.mark.parametrize(("m", "n"), [(4, 4), (13, 13), (9, 20), (30, 30), (130, 130)])
+def test_svd_of_awkward_matrices(m, n, dtype):
+    check_svd(awkward(dtype, m, n), ["complete"])
+
+
+@pytest.mark.parametrize("n", [0, 1, 2, 7, 40])
+def test_eig(n, dtype):
+    a = np.concatenate(
+        [normal(dtype, 2, n, n), awkward(dtype, n, n)[[0, 2, 3, -2, -1]] if n else normal(dtype, 0, 0, 0)]
+    )
+    w, v, info = compute(primitives.eig, a, vectors=True)
+    assert not info.any()
+    assert_close(np.linalg.norm(v, axis=-2, keepdims=True), np.ones((len(a), 1, n)), dtype)
+    assert_close(wide(a) @ v, wide(v) * w[:, None], dtype, factor=4)
+    alone, info = compute(primitives.eig, a, vectors=False)
+    assert not info.any()
+    assert_close(np.sort(np.abs(alone))[:, None], np.sort(np.abs(w))[:, None], dtype, factor=10)
+
+
+@pytest.mark.parametrize("n", [1, 5, 40, 130])
+@pytest.mark.parametrize(("op", "vectors"), [("eigh", True), ("svd", "reduced"), ("eig", True)])
+def test_entries_that_are_not_finite_are_reported(op, vectors, n, dtype):
+    a = normal(dtype, 4, n, n)
+    a[1, -1, 0], a[3, 0, 0] = np.nan, np.inf
+    info = compute(getattr(primitives, op), a, vectors=vectors)[-1]
+    assert (info != 0).tolist() == [False, True, False, True]

@@ -244,7 +244,7 @@ def jit_matches_eager(trial: Trial) -> None:
         if not (trial.case.order and xs):
             return trial.case(*tensors)
         results, pull = vjp(flat, *xs)
-        return trial.case(*tensors), pull(_directions(results, 0))
+        return trial.case(*tensors), pull(_directions(results, 1))
 
     tensors = trial.tensors()
     assert_close(jit(run)(*tensors), run(*tensors))

@@ -29,6 +29,9 @@ class Executable(ABC):
     def run(self, *inputs: Data) -> Sequence[Data]:
         """The program's outputs. Nothing writes to them, or to the inputs, afterwards."""
 
+    def optimize(self) -> None:  # noqa: B027
+        """Do now any compiling that would otherwise wait until the program has run often."""
+
     @abstractmethod
     def explain(self) -> str:
         """The steps, and the peak memory, as text."""

@@ -37,6 +37,7 @@ class Cell(NamedTuple):
     decomposition: Rule | None = None  # tried first; returns NotImplemented to leave a signature to `plan`
     generated: bool = False  # the backend's emitter writes its code
     reason: str = ""  # why it is unsupported
+    routine: Rule | None = None  # on the CPU, native code that takes the plan's place in a compiled program
 
     @property
     def status(self) -> str:
@@ -92,6 +93,18 @@ class Family:
         """
         return self._declare(op, backend, "decomposition", rule)
 
+    @overload
+    def native(self, op: AnyOp) -> Callable[[F], F]: ...
+    @overload
+    def native(self, op: AnyOp, rule: F) -> F: ...
+    def native(self, op: AnyOp, rule: Any = None) -> Any:
+        """In compiled CPU programs, run `op` as native code. Also a decorator.
+
+        `rule(*specs, **params)` returns a `pullback.extend.native.Routine`, or None to leave that signature to
+        the implementation.
+        """
+        return self._declare(op, BackendKind.CPU, "routine", rule)
+
     def unsupported(self, op: AnyOp, backend: BackendKind, reason: str) -> None:
         """Say that `op` cannot run on `backend`, and why."""
         self._declare(op, backend, "reason", reason)
@@ -137,12 +150,14 @@ class Registry:
         self._rows: list[tuple[str, str, BackendKind, Sequence[DType], str, str]] = []
         self._openers: dict[BackendKind, Callable[[int], Engine]] = {}
         self._lock = threading.Lock()
+        self.catch_up: Callable[[], None] = lambda: None  # registers families that were still importing
 
     def register(self, family: Family) -> None:
         """Take all of `family`, or raise `RegistryError` and take none of it."""
         cells = family.cells()
         with self._lock:
-            taken = [op.name for op in family.ops if (op, BackendKind.CPU) in self._cells]
+            names = {op.name for op, _ in self._cells}
+            taken = [op.name for op in family.ops if op.name in names]
             if taken or family.name in self.families:
                 what = f"the ops {', '.join(taken)} are" if taken else "a family of that name is"
                 raise RegistryError(f"family {family.name!r} was not registered: {what} registered already")
@@ -156,6 +171,8 @@ class Registry:
 
     def cell(self, op: AnyOp, backend: BackendKind) -> Cell:
         """How `op` runs on `backend`. Raises if it cannot."""
+        if (op, backend) not in self._cells:
+            self.catch_up()
         cell = self._cells.get((op, backend))
         if cell is None:
             raise MissingRuleError(f"{op.name} is not registered; add it to a Family and register that")
@@ -170,6 +187,7 @@ class Registry:
 
     def capabilities(self) -> list[dict[str, str]]:
         """One row per family, op, backend and dtype, with its status and, if unsupported, the reason."""
+        self.catch_up()
         keys = ("family", "op", "backend", "dtype", "status", "reason")
         return [
             dict(zip(keys, (family, op, backend.value, dtype.name, status, reason)))

@@ -6,3 +6,4 @@ from pullback.core.registry import lazy
 from pullback.ops import core
 
 core.implement(fused, BackendKind.CPU, lazy("pullback.cpu.fused:plan"))
+core.native(fused, lazy("pullback.cpu.fused:routine"))

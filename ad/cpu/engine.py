@@ -13,6 +13,7 @@ from pullback.core.engine import BackendKind, Engine, Executable
 from pullback.core.program import Program
 from pullback.core.spec import Spec
 from pullback.cpu.interpreter import Interpreter
+from pullback.cpu.tiers import executable
 
 
 class CpuEngine(Engine):
@@ -40,7 +41,7 @@ class CpuEngine(Engine):
         return Interpreter(schedule(program, self.kind, fusing=False)).fastest()
 
     def compile(self, program: Program, scalars: frozenset[int] = frozenset()) -> Executable:
-        return Interpreter(schedule(program, self.kind, fusing=False))
+        return executable(program)
 
     def to_dlpack(self, data: Array, spec: Spec, **options: Any) -> Any:
         return data.__dlpack__(**options)

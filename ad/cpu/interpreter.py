@@ -15,13 +15,15 @@ from pullback.core.program import Atom, Equation, Literal, Program
 from pullback.core.registry import registry
 from pullback.errors import OutOfMemoryError, PullbackError, ShapeError
 
+Step = Callable[..., Sequence[Array]]
+
 # NumPy keeps its floating-point error state in a context variable. Running in a copy of this context
 # silences it, as on CUDA, in a twentieth of the time that `np.errstate` takes.
 QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
 
 
-def plan_step(equation: Equation) -> Callable[..., Sequence[Array]]:
+def plan_step(equation: Equation) -> Step:
     """The op's implementation, made to return a tuple of arrays that have the inferred specs."""
     op, multiple = equation.op, equation.op.multiple
     plan = op.require(registry.cell(op, BackendKind.CPU).plan, "CPU implementation")
@@ -49,8 +51,21 @@ def plan_step(equation: Equation) -> Callable[..., Sequence[Array]]:
     return step
 
 
+def peak_bytes(program: Program) -> int:
+    """The most memory that the results of its equations hold at once."""
+    live = peak = 0
+    given = {*program.inputs, *program.constants}
+    for equation, dead in zip(program.equations, program.last_uses):
+        live += sum(var.spec.nbytes for var in equation.outputs)
+        peak = max(peak, live)
+        live -= sum(var.spec.nbytes for var in dead if var not in given)
+    return peak
+
+
 class Interpreter(Executable):
-    def __init__(self, program: Program) -> None:
+    """Calls `plan(equation)` for each equation once, and what that returns at every run."""
+
+    def __init__(self, program: Program, plan: Callable[[Equation], Step] = plan_step) -> None:
         self._program = program
         slots: dict[Atom, int] = {var: i for i, var in enumerate(program.variables())}
         self._blank: list[Any] = [*program.constants.values()]
@@ -64,12 +79,12 @@ class Interpreter(Executable):
             return [slots[atom] for atom in atoms]
 
         self._steps = [
-            (plan_step(equation), find(equation.inputs), find(equation.outputs), find(dead))
+            (plan(equation), find(equation.inputs), find(equation.outputs), find(dead))
             for equation, dead in zip(program.equations, program.last_uses)
         ]
         self._outputs = find(program.outputs)
 
-    def fastest(self) -> Callable[..., Sequence[Array]]:
+    def fastest(self) -> Step:
         """`run`, or the only step if that is all there is to it."""
         program = self._program
         if [(e.inputs, e.outputs) for e in program.equations] == [(program.inputs, program.outputs)]:
@@ -94,15 +109,8 @@ class Interpreter(Executable):
         ]
 
     def explain(self) -> str:
-        live = peak = 0
-        given = {*self._program.inputs, *self._program.constants}
-        for equation, dead in zip(self._program.equations, self._program.last_uses):
-            live += sum(var.spec.nbytes for var in equation.outputs)
-            peak = max(peak, live)
-            live -= sum(var.spec.nbytes for var in dead if var not in given)
-        return "\n".join(
-            [*(f"library call {label}" for label in self._labels()), f"peak memory {peak} bytes"]
-        )
+        calls = [f"library call {label}" for label in self._labels()]
+        return "\n".join([*calls, f"peak memory {peak_bytes(self._program)} bytes"])
 
     def profile(self, *inputs: Array) -> list[tuple[str, float]]:
         clock: list[float] = []

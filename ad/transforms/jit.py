@@ -151,7 +151,7 @@ def prepare(program: Program, device: Device | None = None) -> Prepared:
             f"prepare takes a result of pb.make_program(f, *args); got a {type(program).__name__}"
         )
     prepared = Prepared(program, resolve(device))
-    prepared._executable  # noqa: B018
+    prepared._executable.optimize()
     return prepared
 
 

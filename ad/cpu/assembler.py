@@ -1,0 +1,182 @@
+"""Native implementations of ops: routines, which add instructions to a compiled program."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from pullback.core.dtypes import Array, int64
+from pullback.core.failure import Failure
+from pullback.cpu.ir import Builder, module
+from pullback.cpu.machine import Library
+from pullback.cpu.runtime import MAX_ARGUMENTS, Header, Opcode, runtime
+from pullback.cpu.threads import pool_state, thread_count
+
+ALIGNMENT = 64
+ERROR, WARNING = 1, 2  # the bits of a status's first word
+UNREPORTED = np.iinfo(int64).max  # a failure's record is [this, this], then [0, its least detail]
+_TASK_CYCLES = 40_000  # less work than this is not worth another thread's attention
+_MAX_TASKS = 256
+
+
+class Address(NamedTuple):
+    """An address that is known when the program runs. Adding an int moves it by bytes."""
+
+    slot: int
+    offset: int = 0
+
+    def __add__(self, nbytes: int) -> Address:  # type: ignore[override]
+        return Address(self.slot, self.offset + nbytes)
+
+
+Argument: TypeAlias = Address | int
+
+
+class Stepping(NamedTuple):
+    """An argument of `call_each` that moves by bytes from one index to the next, or from thread to thread."""
+
+    first: Argument
+    per_index: int = 0
+    per_thread: int = 0
+
+
+class Routine(NamedTuple):
+    """An op as native code. `emit(code, *operands, *results, scratch)` gets an `Assembler` and addresses.
+
+    All data is dense, in C order. Results and the `scratch` bytes arrive uninitialised, and overlap
+    nothing. Operands must not be written.
+    """
+
+    label: str
+    emit: Callable[..., None]
+    scratch: int = 0
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def task_count(cycles: float) -> int:
+    """Into how many tasks to cut work. The threads do not enter into it, so neither do they into results."""
+    return max(1, min(int(cycles / _TASK_CYCLES), _MAX_TASKS))
+
+
+@functools.lru_cache(1024)
+def _library(write: Callable[..., None], key: tuple[Hashable, ...]) -> Library:
+    b = Builder("kernel", 3)
+    write(b, b.parameters[0].pointer(int64), *b.parameters[1:], *key)
+    return Library(module(b), ["kernel"])
+
+
+@functools.lru_cache(8)
+def _c_function(name: str) -> int:
+    return ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
+
+
+class Assembler:
+    """The instructions of one native program, with all that they refer to. Slot 1 is its status."""
+
+    def __init__(self) -> None:
+        self.failures: dict[Failure, int] = {}  # the word of the status at which each has its record
+        self._words: list[int] = []
+        self._kept: list[object] = []
+        self._constants: dict[bytes, int] = {}
+        self._registers = self._operands = 0
+
+    def _add(self, opcode: Opcode, *operands: Argument) -> int:
+        """Add an instruction, and give the position of its first operand's offset."""
+        start = len(self._words)
+        self._words += opcode, len(operands)
+        for operand in operands:
+            self._words += operand if isinstance(operand, Address) else (0, operand)
+        self._operands = max(self._operands, len(operands))
+        return start + 3
+
+    def code(self) -> Array:
+        """The finished program. It is valid for as long as this assembler lives."""
+        return np.array([*Header(len(self._words), self._registers, self._operands), *self._words], int64)
+
+    def constant(self, value: Any) -> Address:
+        """Where a NumPy value is kept, dense and for reading only."""
+        array = np.require(value, requirements="CA")
+        key = array.tobytes() if array.nbytes <= 1024 else None
+        if key is None or key not in self._constants:
+            self._kept.append(array)
+            if key is None:
+                return Address(0, array.ctypes.data)
+            self._constants[key] = array.ctypes.data
+        return Address(0, self._constants[key])
+
+    def failure(self, failure: Failure) -> Address:
+        """Where a kernel records `failure`."""
+        return Address(1, 8 * self.failures.setdefault(failure, 2 + 2 * len(self.failures)))
+
+    def call(self, function: int, *arguments: Argument) -> None:
+        """Call the C function at an address. Its arguments are all pointers or integers."""
+        assert len(arguments) <= MAX_ARGUMENTS
+        self._add(Opcode.CALL, function, *arguments)
+
+    def call_each(self, function: int, count: int, cycles: float, *arguments: Argument | Stepping) -> None:
+        """Call a C function `count` times, on all threads if the `cycles` of all calls are enough."""
+        steps = [x if isinstance(x, Stepping) else Stepping(x) for x in arguments]
+        if count == 1:
+            return self.call(function, *(step.first for step in steps))
+        share = -(-count // task_count(cycles))
+        flat = (part for step in steps for part in step)
+        self._launch(runtime().each, -(-count // share), function, count, share, len(steps), *flat)
+
+    def launch(
+        self, write: Callable[..., None], key: tuple[Hashable, ...], tasks: int, *arguments: Argument
+    ) -> None:
+        """Run a generated kernel once for each task, on all threads.
+
+        `write(builder, arguments, task, thread, *key)` writes it; it is compiled once for each key.
+        """
+        self._kept.append(library := _library(write, key))
+        self._launch(library.addresses["kernel"], tasks, *arguments)
+
+    def _launch(self, kernel: int, tasks: int, *arguments: Argument) -> None:
+        pool = pool_state().ctypes.data if tasks > 1 and thread_count() > 1 else 0
+        self._add(Opcode.LAUNCH, kernel, tasks, pool, *arguments)
+
+    def copy(self, target: Address, source: Address, nbytes: int) -> None:
+        if nbytes:
+            self.call(_c_function("memcpy"), target, source, nbytes)
+
+    def zero(self, target: Address, nbytes: int) -> None:
+        if nbytes:
+            self.call(_c_function("memset"), target, 0, nbytes)
+
+    def register(self, value: Argument) -> Address:
+        """A new register, which stands for `value` until `assign` changes it."""
+        self._registers += 1
+        self.assign(register := Address(-self._registers), value)
+        return register
+
+    def assign(self, register: Address, value: Argument) -> None:
+        self._add(Opcode.SET, register.slot, value)
+
+    @contextmanager
+    def block(self, repeats: bool = False) -> Iterator[Callable[..., None]]:
+        """Instructions that run once, or again and again. It gives `leave`, which jumps past them.
+
+        `leave(unless=address)` does so unless the bool there is true, and `leave(a, b)` if the two are equal.
+        """
+        start, exits = len(self._words), []
+
+        def leave(a: Argument = 0, b: Argument = 0, *, unless: Address | None = None) -> None:
+            if unless is None:
+                exits.append(self._add(Opcode.JUMP_IF_EQUAL, 0, a, b))
+            else:
+                exits.append(self._add(Opcode.JUMP_UNLESS, 0, unless))
+
+        yield leave
+        if repeats:
+            self._add(Opcode.JUMP_BACK, start)
+        for position in exits:
+            self._words[position] = len(self._words)

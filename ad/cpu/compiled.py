@@ -1,0 +1,103 @@
+"""A compiled program: native segments, with the ops that are written in Python between them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from pullback.compiler.schedule import schedule
+from pullback.core.dtypes import Array
+from pullback.core.engine import BackendKind, Executable
+from pullback.core.primitive import MultiPrimitive
+from pullback.core.program import Atom, Equation, Program, Var
+from pullback.cpu.assembler import Routine
+from pullback.cpu.interpreter import Interpreter, peak_bytes, plan_step
+from pullback.cpu.segment import Segment, as_program, routine_of, storage
+from pullback.ops import views
+
+_native = MultiPrimitive("native")  # (*inputs, segment). Only the programs of this module hold it.
+
+
+def _segment(
+    program: Program, steps: Sequence[tuple[Equation, Routine]], needed: set[Atom]
+) -> list[Equation]:
+    """One equation for a run of native ones, then a reshape for each value that shares memory with another."""
+    equations = [equation for equation, _ in steps]
+    made, roots = dict.fromkeys(var for e in equations for var in e.outputs), storage(equations)
+    results: dict[Atom, Var] = {}
+    reshapes = []
+    for var in filter(needed.__contains__, made):
+        root = roots.get(var, var)
+        holder = results.setdefault(root, var) if root in made else root
+        if holder is not var:
+            reshapes.append(Equation(views.reshape, (holder,), (var,), {"shape": var.spec.shape}))
+    if not results:
+        return reshapes
+    read = (a for e in equations for a in e.inputs if isinstance(a, Var) and a not in made)
+    # With the program's own inputs, the segment can be called in its place.
+    inputs = tuple(dict.fromkeys((*(program.inputs if len(steps) == len(program.equations) else ()), *read)))
+    constants = {var: program.constants[var] for var in inputs if var in program.constants}
+    inputs = tuple(var for var in inputs if var not in constants)
+    outputs = tuple(results.values())
+    if set(outputs) == set(program.outputs) and len(outputs) == len(program.outputs):
+        outputs = program.outputs  # type: ignore[assignment]
+    segment = Segment(Program(inputs, constants, equations, outputs), [routine for _, routine in steps])
+    return [Equation(_native, inputs, outputs, {"segment": segment}), *reshapes]
+
+
+def _plan(equation: Equation) -> Callable[..., Sequence[Array]]:
+    return equation.params["segment"].run if equation.op is _native else plan_step(equation)  # type: ignore[no-any-return]
+
+
+class Compiled(Executable):
+    """The fused program, ready to run."""
+
+    def __init__(self, program: Program) -> None:
+        self._fused = program = schedule(program, BackendKind.CPU)
+        self._routines = [routine_of(equation) for equation in program.equations]
+        runs = [
+            list(run)
+            for _, run in itertools.groupby(zip(program.equations, self._routines), lambda s: not s[1])
+        ]
+        needed, parts = set(program.outputs), []
+        for run in reversed(runs):
+            native = [(equation, routine) for equation, routine in run if routine]
+            parts.append(_segment(program, native, needed) if native else [equation for equation, _ in run])
+            needed.update(atom for equation, _ in run for atom in equation.inputs)
+        equations = [equation for part in reversed(parts) for equation in part]
+        self._outer = Program(program.inputs, program.constants, equations, program.outputs)
+        self.fastest = Interpreter(self._outer, _plan).fastest()
+
+    def run(self, *inputs: Array) -> Sequence[Array]:
+        return self.fastest(*inputs)
+
+    def _labels(self) -> list[str]:
+        return [
+            f"{routine.label if routine else f'python call {e.op.name}'} -> {', '.join(str(v.spec) for v in e.outputs)}"
+            for e, routine in zip(self._fused.equations, self._routines)
+        ]
+
+    def explain(self) -> str:
+        arenas = [e.params["segment"].arena_bytes for e in self._outer.equations if e.op is _native]
+        steps = [
+            label for label, e in zip(self._labels(), self._fused.equations) if e.op is not views.reshape
+        ]
+        peak = peak_bytes(self._outer) + max(arenas, default=0)
+        return "\n".join([*steps, f"native segments {len(arenas)}", f"peak memory {peak} bytes"])
+
+    def profile(self, *inputs: Array) -> list[tuple[str, float]]:
+        routines = {
+            e.outputs: r for e, r in zip(self._fused.equations, self._routines) if e.op is not views.reshape
+        }
+
+        def alone(equation: Equation) -> Callable[..., Sequence[Array]]:
+            routine = routines.get(equation.outputs)
+            return Segment(as_program(equation), [routine]).run if routine else plan_step(equation)
+
+        clock: list[float] = []
+        Interpreter(self._fused, alone).run(*inputs, clock=clock)
+        return [
+            row
+            for row, e in zip(zip(self._labels(), clock), self._fused.equations)
+            if e.op is not views.reshape
+        ]

@@ -1,0 +1,406 @@
+"""The kernel of a fused region, in explicit vectors.
+
+A row is read in passes: each ends with the reductions that the next one needs. Costly values that a later
+pass needs too are kept in scratch memory. Sums over rows leave partial results, one set for each task or
+block, which a second kernel combines in a fixed order. Single precision is summed in double.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback.compiler.region import Region, Sink
+from pullback.core.dtypes import DType, float64, int64, real_of
+from pullback.cpu import functions
+from pullback.cpu.assembler import ERROR, WARNING
+from pullback.cpu.ir import Builder, Pointer, Value, Variable
+from pullback.cpu.machine import processor
+from pullback.cpu.nest import STRIDED, Extents, Nest, is_costly
+
+# A kernel's arguments: these, then each buffer, then each failure's record. The table has the `Extents`,
+# each access's offset, each buffer's size, and then the dimensions. `PART` is the bytes of one set of
+# partial results, and `ROW` those of one kept value.
+TABLE, STATUS, PARTIALS, PART, KEPT, ROW, BUFFERS = range(7)
+
+_COMBINE: dict[str, Callable[[Value, Value], Value]] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "max": lambda total, x: functions.maximum(x, total),
+    "min": lambda total, x: functions.minimum(x, total),
+}
+
+
+class Passes(NamedTuple):
+    """When each node is computed."""
+
+    per_row: list[bool]
+    stages: list[int]  # the first pass in which each node is known
+    computed: list[list[int]]  # for each pass, the nodes that it computes at each point
+    kept: list[int]
+
+
+@functools.lru_cache(256)
+def plan_passes(region: Region, nest: Nest) -> Passes:
+    per_row: list[bool] = []
+    stages: list[int] = []
+    costly: list[bool] = []
+    for node in region.nodes:
+        if node.kind in ("load", "index"):
+            pattern = nest.accesses[node.detail[0] if node.kind == "load" else node.detail][1]
+            per_row.append(nest.per_row[pattern])
+            costly.append(node.kind == "load" and nest.steps[pattern] == STRIDED)
+        else:
+            per_row.append(node.kind == "reduce" or all(per_row[arg] for arg in node.args))
+            costly.append(is_costly(node) or any(costly[arg] and not per_row[arg] for arg in node.args))
+        stages.append(max((stages[arg] for arg in node.args), default=0) + (node.kind == "reduce"))
+
+    wanted = [(stages[node.args[0]], node.args) for node in region.nodes if node.kind == "reduce"]
+    wanted += [(_stage(sink, stages), sink.nodes) for sink in region.sinks if not sink.kind.startswith("row")]
+    computed: list[list[int]] = []
+    earlier: set[int] = set()
+    kept: set[int] = set()
+    for stage in range(max((at + 1 for at, _ in wanted), default=0)):
+        needed = {number for at, numbers in wanted if at == stage for number in numbers}
+        for number in range(len(region.nodes) - 1, -1, -1):
+            if number in needed and not per_row[number]:
+                if number in earlier and costly[number]:
+                    kept.add(number)
+                else:
+                    needed.update(region.nodes[number].args)
+        computed.append(sorted(number for number in needed if not per_row[number]))
+        earlier |= needed
+    return Passes(per_row, stages, computed, sorted(kept))
+
+
+def _stage(sink: Sink, stages: Sequence[int]) -> int:
+    return max(stages[number] for number in sink.nodes)
+
+
+def partial_results(region: Region) -> list[tuple[Sink, int]]:
+    """Each part of each sink that reduces."""
+    return list(
+        dict.fromkeys(
+            (sink, part) for sink in region.sinks if sink.reducer for part in range(len(sink.nodes))
+        )
+    )
+
+
+@functools.lru_cache(1024)
+def _template(code: str, arity: int) -> Callable[..., Value]:
+    names = [f"_{i}" for i in range(arity)]
+    return eval(f"lambda R, {', '.join(names)}: {code.format(*names, R='R')}", vars(functions))  # type: ignore[no-any-return]
+
+
+def _identity(b: Builder, reducer: str, dtype: DType) -> Value:
+    """Where a reduction starts, in the dtype that it accumulates in."""
+    if reducer in ("sum", "prod"):
+        return b.value(reducer == "prod", float64 if dtype.kind == "f" and reducer == "sum" else dtype)
+    if dtype.kind in "iu":
+        return b.value(np.iinfo(dtype).min if reducer == "max" else np.iinfo(dtype).max, dtype)
+    return b.value(reducer == "min" if dtype.kind == "b" else np.inf if reducer == "min" else -np.inf, dtype)
+
+
+class _Point(NamedTuple):
+    """Where the loops are: each pattern's position, and the lanes that are live there."""
+
+    positions: Sequence[Value]
+    lanes: int = 1
+    count: Value | None = None  # None if all are
+
+
+class _Kernel:
+    def __init__(self, b: Builder, arguments: Pointer, region: Region, nest: Nest) -> None:
+        self.b, self.arguments, self.region, self.nest = b, arguments, region, nest
+        table = arguments[TABLE].pointer(int64)
+        self.extents: Any = Extents._make(table[i] for i in range(len(Extents._fields)))
+        offsets = table + len(Extents._fields)
+        self.offsets = [offsets[i] for i in range(len(nest.accesses))]
+        self.sizes = offsets + len(nest.accesses)
+        vector, width = self.sizes + len(region.buffers), 1 + len(nest.steps)
+        self.strides = [vector[1 + i] if step == STRIDED else step for i, step in enumerate(nest.steps)]
+        self.tables = vector + width, vector + (self.extents.outer_rank + 1) * width
+        self.buffers = [
+            arguments[BUFFERS + i].pointer(real_of(dtype)) for i, dtype in enumerate(region.buffers)
+        ]
+        self.origin = [b.value(0)] * len(nest.steps)
+        partials, size = arguments[PARTIALS], arguments[PART]
+        self.identities = {
+            (sink, part): _identity(b, sink.reducer, region.nodes[sink.nodes[part]].dtype)
+            for sink, part in partial_results(region)
+        }
+        self.partials = {
+            key: (partials + i * size).pointer(identity.dtype)
+            for i, (key, identity) in enumerate(self.identities.items())
+        }
+
+    @contextmanager
+    def walk(
+        self, side: int, start: Value | int, stop: Value, base: Sequence[Value]
+    ) -> Iterator[tuple[Value, Sequence[Value]]]:
+        """The outer (0) or inner (1) walk over a range of flat indices, with each pattern's position."""
+        b, table, rank = self.b, self.tables[side], self.nest.ranks[side]
+        if rank == 0:
+            yield b.value(0), base
+        elif rank == 1:
+            strides = [table[1 + i] for i in range(len(base))]
+            with b.loop(start, stop, once=True) as index:
+                yield index, [position + index * stride for position, stride in zip(base, strides)]
+        else:
+            width, dimensions = 1 + len(base), self.extents.inner_rank if side else self.extents.outer_rank
+            positions, digits, rest = [b.variable(x) for x in base], b.array(int64, 64), b.variable(start)
+            with b.loop(0, dimensions, once=True) as d:
+                row, ticks = table + d * width, rest.value
+                for i, position in enumerate(positions):
+                    position.value += ticks * row[1 + i]
+                size = row[0]
+                digits[d], rest.value = (0, 0) if side else (ticks % size, ticks // size)
+            with b.loop(start, stop, once=True) as index:
+                yield index, [position.value for position in positions]
+                carry = b.variable(0)
+                with b.repeat() as proceed:
+                    d = carry.value
+                    row, digit = table + d * width, digits[d] + 1
+                    for i, position in enumerate(positions):
+                        position.value += row[1 + i]
+                    wraps = digit == row[0]
+                    digits[d], carry.value = wraps.select(0, digit), d + 1
+                    proceed(wraps & (d + 1 < dimensions))
+
+    def vectors(self, start: Value, stop: Value, base: Sequence[Value]) -> Iterator[tuple[Value, _Point]]:
+        """The loop over the vector dimension. Its body is written once for each time that this yields."""
+        b, lanes = self.b, self.nest.lanes
+
+        def point(index: Value, count: Value | None) -> tuple[Value, _Point]:
+            moved = [
+                x + index * stride if step else x
+                for x, step, stride in zip(base, self.nest.steps, self.strides)
+            ]
+            return index, _Point(moved, lanes, count)
+
+        if lanes == 1:
+            yield start, _Point(base)
+        elif processor().masks:
+            with b.loop(start, stop, lanes, once=True) as index:
+                yield point(index, (stop - index).intrinsic("smin", lanes))
+        else:
+            whole = stop & -lanes
+            with b.loop(start, whole, lanes) as index:
+                yield point(index, None)
+            with b.when(whole < stop):
+                yield point(whole, stop - whole)
+
+    def _place(self, access: int, at: _Point) -> tuple[Pointer, int, Value | None]:
+        """The first lane's element, the number of parts in an element, and the lanes' offsets if strided."""
+        buffer, pattern = self.nest.accesses[access]
+        parts = 1 + (self.region.buffers[buffer].kind == "c")
+        pointer = self.buffers[buffer] + self.offsets[access] * parts + at.positions[pattern] * parts
+        if at.lanes == 1 or self.nest.steps[pattern] != STRIDED:
+            return pointer, parts, None
+        return pointer, parts, self.b.vector(range(0, at.lanes * parts, parts), int64) * self.strides[pattern]
+
+    def load(self, access: int, part: int, at: _Point) -> Value:
+        pointer, parts, offsets = self._place(access, at)
+        if at.lanes == 1 or not self.nest.steps[self.nest.accesses[access][1]]:
+            return pointer[part]
+        if offsets is not None or parts == 1:
+            return (pointer + part).load(at.lanes, at.count, offsets)
+        both = pointer.load(2 * at.lanes, None if at.count is None else 2 * at.count)
+        return both.shuffle(range(part, 2 * at.lanes, 2))
+
+    def store(self, access: int, values: Sequence[Value], at: _Point) -> None:
+        pointer, parts, offsets = self._place(access, at)
+        values = [value.astype(pointer.dtype).spread(at.lanes) for value in values]
+        if parts == 1 or at.lanes == 1 or offsets is not None:
+            for part, value in enumerate(values):
+                (pointer + part).store(value, at.count, offsets)
+        else:
+            both = values[0].shuffle((i // 2 + i % 2 * at.lanes for i in range(2 * at.lanes)), values[1])
+            pointer.store(both, None if at.count is None else 2 * at.count)
+
+    def _lookup(self, operand: int, part: int, position: Value) -> Value:
+        position = position.astype(int64).intrinsic("smin", self.sizes[operand] - 1).intrinsic("smax", 0)
+        pointer = self.buffers[operand] + part
+        position = 2 * position if self.region.buffers[operand].kind == "c" else position
+        return pointer[position] if position.lanes == 1 else pointer.load(position.lanes, None, position)
+
+    def _guard(self, slot: int, poisons: bool, at: _Point, x: Value, bad: Value, detail: Value) -> Value:
+        b = self.b
+        live = bad & b.leading(at.lanes, at.count)
+        with b.when(live.any()):
+            record = self.arguments[BUFFERS + len(self.buffers) + slot].pointer(int64)
+            record.atomic("min", 0)
+            (record + 1).atomic("min", live.select(detail, np.iinfo(int64).max).fold(functions.minimum))
+            self.arguments[STATUS].pointer(int64).atomic("or", ERROR if poisons else WARNING)
+        return bad.select(np.nan if x.dtype.kind == "f" else 0, x) if poisons else x
+
+    def compute(self, number: int, values: dict[int, Value], at: _Point) -> Value:
+        kind, dtype, args, detail, _ = self.region.nodes[number]
+        operands = [values[arg] for arg in args]
+        if kind == "map":
+            return self.b.value(_template(detail[1], len(args))(dtype, *operands), dtype)
+        if kind == "load":
+            return self.load(*detail, at)
+        if kind == "index":
+            pattern = self.nest.accesses[detail][1]
+            first = self.offsets[detail] + at.positions[pattern]
+            moves = at.lanes > 1 and self.nest.steps[pattern]
+            return first + self.b.vector(range(at.lanes), int64) * self.strides[pattern] if moves else first
+        if kind == "const":
+            return self.b.value(np.frombuffer(detail, dtype)[0], dtype)
+        if kind == "scalar":
+            return self.buffers[detail[0]][detail[1]]
+        return self._lookup(*detail, *operands) if kind == "lookup" else self._guard(*detail, at, *operands)
+
+    def accumulate(self, total: Variable, reducer: str, x: Value, at: _Point) -> None:
+        before = total.value
+        after = _COMBINE[reducer](before, x.astype(before.dtype))
+        total.value = after if at.count is None else self.b.leading(at.lanes, at.count).select(after, before)
+
+    def share(self, block: Value, size: Value, total: Value) -> tuple[Value, Value]:
+        return block * size, (block * size + size).intrinsic("smin", total)
+
+
+class _Main(_Kernel):
+    def write(self, task: Value, thread: Value) -> None:
+        b, nest, extents = self.b, self.nest, self.extents
+        self.passes = passes = plan_passes(self.region, nest)
+        self.outer_block = task // extents.blocks
+        self.first_row, last_row = self.share(self.outer_block, extents.outer_block, extents.outer)
+        self.start, self.stop = self.share(task % extents.blocks, extents.block, extents.length)
+        kept, size = self.arguments[KEPT], self.arguments[ROW]
+        self.kept = {
+            number: (kept + (thread * len(passes.kept) + i) * size).pointer(self.region.nodes[number].dtype)
+            for i, number in enumerate(passes.kept)
+        }
+        self.totals = {
+            key: b.variable(identity.spread(nest.lanes if nest.across or key[0].kind == "total" else 1))
+            for key, identity in self.identities.items()
+            if key[0].kind != "columns"
+        }
+        with self.walk(0, self.first_row, last_row, self.origin) as (self.row, positions):
+            if nest.across:
+                for _, at in self.vectors(self.start, self.stop, positions):
+                    self._row(at)
+            else:
+                self._row(_Point(positions))
+        for key, total in self.totals.items():
+            self.partials[key][task] = total.value.fold(_COMBINE[key[0].reducer])
+
+    def _row(self, at: _Point) -> None:
+        nodes, (per_row, stages, computed, _) = self.region.nodes, self.passes
+        values: dict[int, Value] = {}
+        for stage in range(max(stages) + 1):
+            for number, node in enumerate(nodes):
+                if per_row[number] and stages[number] == stage and node.kind != "reduce":
+                    values[number] = self.compute(number, values, at)
+            if stage < len(computed):
+                values |= self._pass(stage, values, at)
+        for sink in self.region.sinks:
+            if sink.kind == "row_store":
+                self.store(sink.access, [values[number] for number in sink.nodes], at)
+        for (sink, part), total in self.totals.items():
+            if sink.kind == "row_total":
+                with self.b.when(
+                    (self.start == 0) | self.nest.across
+                ):  # tasks that share a row count it once
+                    self.accumulate(total, sink.reducer, values[sink.nodes[part]], at)
+
+    def _points(self, row: _Point) -> Iterator[tuple[Value, _Point]]:
+        """The points of a row, each with its place in scratch memory."""
+        with self.walk(1, 0, self.extents.inner, row.positions) as (inner, positions):
+            if self.nest.across:
+                yield inner * row.lanes, row._replace(positions=positions)
+            else:
+                for index, at in self.vectors(self.start, self.stop, positions):
+                    yield inner * self.extents.padded + index, at
+
+    def _pass(self, stage: int, known: dict[int, Value], row: _Point) -> dict[int, Value]:
+        """Write one pass over a row, and give the reductions that it completes."""
+        b, nodes, lanes, (_, stages, computed, _) = self.b, self.region.nodes, self.nest.lanes, self.passes
+        reductions = {
+            number: b.variable(_identity(b, node.detail, node.dtype).spread(lanes))
+            for number, node in enumerate(nodes)
+            if node.kind == "reduce" and stages[number] == stage + 1
+        }
+        for place, at in self._points(row):
+            values = dict(known)
+            for number in computed[stage]:
+                if number in self.kept and any(number in earlier for earlier in computed[:stage]):
+                    values[number] = (self.kept[number] + place).load(lanes)
+                    continue
+                values[number] = self.compute(number, values, at)
+                if number in self.kept:
+                    (self.kept[number] + place).store(values[number].spread(lanes))
+            for number, total in reductions.items():
+                self.accumulate(total, nodes[number].detail, values[nodes[number].args[0]], at)
+            for sink in self.region.sinks:
+                if not sink.kind.startswith("row") and _stage(sink, stages) == stage:
+                    self._sink(sink, [values[number] for number in sink.nodes], place, at)
+        results = {}
+        for number, total in reductions.items():
+            result = total.value if self.nest.across else total.value.fold(_COMBINE[nodes[number].detail])
+            results[number] = result.astype(nodes[number].dtype)
+        return results
+
+    def _sink(self, sink: Sink, values: Sequence[Value], place: Value, at: _Point) -> None:
+        if sink.kind == "store":
+            return self.store(sink.access, values, at)
+        for part, value in enumerate(values):
+            if sink.kind == "total":
+                self.accumulate(self.totals[sink, part], sink.reducer, value, at)
+                continue
+            cell = (
+                self.partials[sink, part]
+                + self.outer_block * self.extents.inner * self.extents.padded
+                + place
+            )
+            before = (self.row == self.first_row).select(self.identities[sink, part], cell.load(at.lanes))
+            cell.store(_COMBINE[sink.reducer](before, value.astype(cell.dtype)))
+
+
+class _Combining(_Kernel):
+    def write(self, task: Value) -> None:
+        extents = self.extents
+        sinks = [sink for sink in self.region.sinks if sink.reducer]
+        with self.b.when(task == 0):
+            totals = [sink for sink in sinks if sink.kind != "columns"]
+            self._combine(
+                totals, self.b.value(0), extents.outer_blocks * extents.blocks, 1, _Point(self.origin)
+            )
+        if columns := [sink for sink in sinks if sink.kind == "columns"]:
+            with self.walk(1, 0, extents.inner, self.origin) as (inner, positions):
+                for index, at in self.vectors(*self.share(task, extents.block, extents.length), positions):
+                    place, stride = inner * extents.padded + index, extents.inner * extents.padded
+                    self._combine(columns, place, extents.outer_blocks, stride, at)
+
+    def _combine(
+        self, sinks: Sequence[Sink], place: Value, count: Value, stride: Value | int, at: _Point
+    ) -> None:
+        for sink in sinks:
+            keys = [(sink, part) for part in range(len(sink.nodes))]
+            totals = [self.b.variable(self.identities[key].spread(at.lanes)) for key in keys]
+            with self.b.loop(0, count, once=True) as i:
+                for key, total in zip(keys, totals):
+                    x = (self.partials[key] + (place + i * stride)).load(at.lanes)
+                    total.value = _COMBINE[sink.reducer](total.value, x)
+            self.store(sink.access, [total.value for total in totals], at)
+
+
+def write_kernel(
+    b: Builder, arguments: Pointer, task: Value, thread: Value, region: Region, nest: Nest
+) -> None:
+    """The kernel that runs one task of a region."""
+    _Main(b, arguments, region, nest).write(task, thread)
+
+
+def write_combining(
+    b: Builder, arguments: Pointer, task: Value, _: Value, region: Region, nest: Nest
+) -> None:
+    """The kernel that combines partial results. Its tasks are the blocks of the vector dimension."""
+    _Combining(b, arguments, region, nest).write(task)

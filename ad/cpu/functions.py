@@ -1,0 +1,382 @@
+"""The functions that an elementwise op's `cpu=` template may call, on scalars and on vectors.
+
+Each has NumPy's special values. The transcendental ones reduce their argument to a short interval and
+sum a series there, to within 4 units in the last place over the whole range.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
+from typing import TypeVar
+
+import numpy as np
+
+from pullback.core.dtypes import DType, float64
+from pullback.cpu.ir import Operand, Value
+
+T = TypeVar("T")
+
+_LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254")
+_LN10 = Fraction("2.302585092994045684017991454684364207601101488628772976")
+_HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487")
+
+
+def _intrinsic(name: str) -> Callable[..., Value]:
+    return lambda x, *others: x.intrinsic(name, *others)
+
+
+sqrt, floor, ceil, trunc, rint = map(_intrinsic, ("sqrt", "floor", "ceil", "trunc", "rint"))
+fma = _intrinsic("fma")
+
+
+def where(condition: Value, a: Operand, b: Operand) -> Value:
+    return condition.select(a, b)
+
+
+def copysign(size: Operand, sign: Value) -> Value:
+    return sign.builder.value(size, sign.dtype).intrinsic("copysign", sign)
+
+
+def maximum(a: Value, b: Operand) -> Value:
+    larger = where(a > b, a, b)
+    return where(a != a, a, larger) if a.dtype.kind == "f" else larger
+
+
+def minimum(a: Value, b: Operand) -> Value:
+    smaller = where(a < b, a, b)
+    return where(a != a, a, smaller) if a.dtype.kind == "f" else smaller
+
+
+def libm(name: str, *operands: Value) -> Value:
+    """The C library's function `name`, called once for each lane."""
+    b = operands[0].builder
+    x, *_ = alike = b.alike(*operands)
+    cells = [b.array(x.dtype, x.lanes) for _ in alike]
+    for cell, operand in zip(cells, alike):
+        cell.store(operand)
+    with b.loop(0, x.lanes, once=True) as i:
+        cells[0][i] = b.call(name + _by_width(x, "f", ""), *(cell[i] for cell in cells), returns=x.dtype)
+    return cells[0].load(x.lanes)
+
+
+def _or_libm(fast: Value, hard: Value, name: str, *operands: Value) -> Value:
+    """`fast`, except in the rare lanes that are `hard`."""
+    result = fast.builder.variable(fast)
+    with fast.builder.when(hard.any()):
+        result.value = where(hard, libm(name, *operands), fast)
+    return result.value
+
+
+# Integers
+
+
+def _divisor(b: Value) -> Value:
+    """1 in place of the divisors that can trap."""
+    return where((b == 0) | (b == -1) if b.dtype.kind == "i" else b == 0, 1, b)
+
+
+def fmod(a: Value, b: Value) -> Value:
+    return libm("fmod", a, b) if a.dtype.kind == "f" else a % _divisor(b)
+
+
+def floor_divide(a: Value, b: Value) -> Value:
+    quotient = a // _divisor(b)
+    if a.dtype.kind == "i":
+        rounded_up = (fmod(a, b) != 0) & ((a ^ b) < 0)
+        quotient = where(b == -1, -a, quotient - rounded_up.astype(a.dtype))
+    return where(b == 0, 0, quotient)
+
+
+def bitwise_left_shift(a: Value, b: Value) -> Value:
+    return where((b >= 0) & (b < 8 * a.dtype.itemsize), a << b, 0)
+
+
+def bitwise_right_shift(a: Value, b: Value) -> Value:
+    bits = 8 * a.dtype.itemsize
+    return where((b >= 0) & (b < bits), a >> b, a >> bits - 1 if a.dtype.kind == "i" else 0)
+
+
+# The parts of a float
+
+
+def _by_width(x: Value, single: T, double: T) -> T:
+    return single if x.dtype.itemsize == 4 else double
+
+
+def _bits(x: Value) -> Value:
+    return x.view(np.dtype(f"i{x.dtype.itemsize}"))
+
+
+def _split(exact: Fraction, dtype: DType, count: int) -> list[float]:
+    """Floats of `dtype`, largest first, whose sum is `exact` to `count` times the precision."""
+    parts: list[float] = []
+    for _ in range(count):
+        parts.append(float(dtype.type(float(exact - sum(map(Fraction, parts))))))
+    return parts
+
+
+def _nearest(x: Value, factor: float) -> tuple[Value, Value]:
+    """The whole number nearest `x * factor`, as a float and an integer. Adding `shift` rounds it."""
+    shift = x.builder.value(1.5 * 2.0 ** np.finfo(x.dtype).nmant, x.dtype)
+    shifted = fma(x, factor, shift)
+    return shifted - shift, _bits(shifted) - _bits(shift)
+
+
+def _reduce(x: Value, period: Fraction, parts: int) -> tuple[Value, Value]:
+    """`n` and `r` such that `x = n * period + r`, with `r` at most half a period (Cody and Waite)."""
+    whole, n = _nearest(x, float(1 / period))
+    for part in _split(period, x.dtype, parts):
+        x = fma(whole, -part, x)
+    return n, x
+
+
+def _two_to(n: Value, dtype: DType) -> Value:
+    return ((n + (np.finfo(dtype).maxexp - 1)) << np.finfo(dtype).nmant).view(dtype)
+
+
+def _scaled(x: Value, n: Value) -> Value:
+    """`x * 2**n`, in two steps so that it can reach the subnormals and infinity."""
+    return x * _two_to(n >> 1, x.dtype) * _two_to(n - (n >> 1), x.dtype)
+
+
+def _polynomial(x: Value, coefficients: Iterable[float]) -> Value:
+    *lower, highest = coefficients
+    total = x.builder.value(highest, x.dtype)
+    for coefficient in reversed(lower):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def rsqrt(x: Value) -> Value:
+    return 1 / sqrt(x)
+
+
+def hypot(a: Value, b: Value) -> Value:
+    a, b = abs(a), abs(b)
+    limit, scale = _by_width(a, (2.0**50, 2.0**90), (2.0**450, 2.0**600))
+    one, large, small = a.builder.value(1, a.dtype), a + b > limit, a + b < 1 / limit
+    factor = where(large, 1 / scale, where(small, scale, one))
+    x, y = a * factor, b * factor
+    size = sqrt(fma(x, x, y * y)) * where(large, scale, where(small, 1 / scale, one))
+    return where((a == math.inf) | (b == math.inf), math.inf, size)
+
+
+def nextafter(a: Value, b: Value) -> Value:
+    moved = where((a < b) == (a > 0), _bits(a) + 1, _bits(a) - 1).view(a.dtype)
+    moved = where(a == 0, copysign(float(np.finfo(a.dtype).smallest_subnormal), b), moved)
+    return where((a != a) | (b != b), math.nan, where(a == b, b, moved))
+
+
+# Exponentials
+
+
+def _expm1_series(r: Value) -> Value:
+    return fma(r * r, _polynomial(r, (1 / math.factorial(k) for k in range(2, _by_width(r, 8, 14)))), r)
+
+
+def _clamped(x: Value, low: float, high: float) -> Value:
+    x = where(x > high, high, x)
+    return where(x < low, low, x)
+
+
+def _exp(x: Value, power: int) -> Value:
+    """`exp(x) * 2**power`. Lanes that give zero are set aside, since an underflow is slow."""
+    limit = _by_width(x, 104, 746)
+    n, r = _reduce(where(x < -limit, 0, where(x > limit, limit, x)), _LN2, 2)
+    return where(x < -limit, 0, _scaled(_expm1_series(r) + 1, n + power if power else n))
+
+
+def exp(x: Value) -> Value:
+    return _exp(x, 0)
+
+
+def exp2(x: Value) -> Value:
+    limit = _by_width(x, 152, 1077)
+    n, r = _reduce(_clamped(x, -limit, limit), Fraction(1), 1)
+    return _scaled(_expm1_series(r * math.log(2)) + 1, n)
+
+
+def expm1(x: Value) -> Value:
+    n, r = _reduce(_clamped(x, -40, _by_width(x, 89, 710)), _LN2, 2)
+    series, half = _expm1_series(r), _two_to(n - 1, x.dtype)
+    return copysign(where(n == 0, series, 2 * fma(half, series, half - 0.5)), x)
+
+
+def tanh(x: Value) -> Value:
+    n, r = _reduce(2 * where(abs(x) > 20, 20, abs(x)), _LN2, 2)
+    power = _two_to(n, x.dtype)
+    grown = fma(power, _expm1_series(r), power - 1)
+    return copysign(grown / (grown + 2), x)
+
+
+def sinh(x: Value) -> Value:
+    grown = expm1(abs(x))
+    return copysign(where(abs(x) > 20, _exp(abs(x), -1), 0.5 * (grown + grown / (grown + 1))), x)
+
+
+def cosh(x: Value) -> Value:
+    half = _exp(abs(x), -1)
+    return half + 0.25 / half
+
+
+# Logarithms
+
+
+def _log(x: Value, unit: Fraction) -> Value:
+    """`log(x) / unit`, from `x = 2**n * (1 + f)` and `log(1 + f) = 2 * atanh(f / (2 + f))`."""
+    info = np.finfo(x.dtype)
+    subnormal = x < float(info.tiny)
+    bits = _bits(where(subnormal, x * 2.0**info.nmant, x))
+    n = (bits - _bits(x.builder.value(math.sqrt(0.5), x.dtype))) >> info.nmant
+    f = (bits - (n << info.nmant)).view(x.dtype) - 1
+    whole = where(subnormal, n - info.nmant, n).astype(np.dtype("int32")).astype(x.dtype)
+    s = f / (f + 2)
+    tail = s * fma(s * s, _polynomial(s * s, (2 / k for k in range(3, _by_width(x, 11, 23), 2))), -f)
+    high, low = _split(_LN2 / unit, x.dtype, 2)
+    if unit != 1:
+        scale, rest = _split(1 / unit, x.dtype, 2)
+        result = fma(whole, high, fma(f, scale, fma(tail, scale, fma(f, rest, whole * low))))
+    else:
+        result = fma(whole, high, f + fma(whole, low, tail))
+    return where(x > 0, where(x == math.inf, x, result), where(x == 0, -math.inf, x * math.nan))
+
+
+def log(x: Value) -> Value:
+    return _log(x, Fraction(1))
+
+
+def log2(x: Value) -> Value:
+    return _log(x, _LN2)
+
+
+def log10(x: Value) -> Value:
+    return _log(x, _LN10)
+
+
+def log1p(x: Value) -> Value:
+    u = x + 1
+    lost = where((u > 0) & (u < 2.0**60), (x - (u - 1)) / u, 0)
+    return where(u == 1, x, log(u) + lost)
+
+
+def _log1p_or_log(x: Value, near: Value) -> Value:
+    """`log1p(near)`, or `log(2 * x)` where `x` is so large that `near` may have overflowed."""
+    large = x > 2.0**60
+    y = log1p(where(large, x, near))
+    return where(large, y + math.log(2), y)
+
+
+def asinh(x: Value) -> Value:
+    return copysign(_log1p_or_log(abs(x), abs(x) + x * x / (1 + sqrt(fma(x, x, 1)))), x)
+
+
+def acosh(x: Value) -> Value:
+    return where(x < 1, math.nan, _log1p_or_log(x, (x - 1) + sqrt((x - 1) * (x + 1))))
+
+
+def atanh(x: Value) -> Value:
+    return copysign(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x)
+
+
+def pow(a: Value, b: Value) -> Value:
+    """Single precision has digits to spare in double, where the base is positive or the power whole."""
+    if a.dtype is float64:
+        return libm("pow", a, b)
+    size = exp(log(abs(a).astype(float64)) * b.astype(float64)).astype(a.dtype)
+    signed = where(rint(0.5 * b) != 0.5 * b, copysign(size, a), size)
+    whole = rint(b) == b
+    return _or_libm(where(whole, signed, size), (size != size) | ((a < 0) & ~whole), "pow", a, b)
+
+
+# Circular functions
+
+
+def _quadrant(x: Value) -> tuple[Value, Value, Value]:
+    """`n`, and the sine and cosine of `x - n * pi / 2`."""
+    n, r = _reduce(x, _HALF_PI, 3)
+    terms = [(-1) ** (k // 2) / math.factorial(k) for k in range(_by_width(x, 11, 18))]
+    sine = fma(r * r * r, _polynomial(r * r, terms[3::2]), r)
+    return n, where(x == 0, x, sine), _polynomial(r * r, terms[::2])
+
+
+def _periodic(name: str, x: Value, near: Value) -> Value:
+    return _or_libm(near, abs(x) > _by_width(x, 1e5, 1e12), name, x)
+
+
+def _turned(n: Value, sine: Value, cosine: Value) -> Value:
+    y = where((n & 1) == 0, sine, cosine)
+    return where((n & 2) == 0, y, -y)
+
+
+def sin(x: Value) -> Value:
+    return _periodic("sin", x, _turned(*_quadrant(x)))
+
+
+def cos(x: Value) -> Value:
+    n, sine, cosine = _quadrant(x)
+    return _periodic("cos", x, _turned(n + 1, sine, cosine))
+
+
+def tan(x: Value) -> Value:
+    n, sine, cosine = _quadrant(x)
+    even = (n & 1) == 0
+    return _periodic("tan", x, where(even, sine, -cosine) / where(even, cosine, sine))
+
+
+def atan2(y: Value, x: Value) -> Value:
+    steep = abs(y) > abs(x)
+    small, large = where(steep, abs(x), abs(y)), where(steep, abs(y), abs(x))
+    t = where(small == large, (small != 0).astype(x.dtype), small / large)
+    shifted = t > 0.5
+    t = where(shifted, (t - 1) / (t + 1), t)  # atan(t) - pi / 4
+    series = _polynomial(t * t, ((-1) ** k / (2 * k + 1) for k in range(1, _by_width(x, 11, 25))))
+    angle, eighths = fma(t * t * t, series, t), shifted.astype(x.dtype)
+    for mirrored, about in ((steep, 2), (_bits(x) < 0, 4)):
+        angle, eighths = where(mirrored, -angle, angle), where(mirrored, about - eighths, eighths)
+    high, low = _split(_HALF_PI / 2, x.dtype, 2)
+    return copysign(fma(eighths, high, fma(eighths, low, angle)), y)
+
+
+def atan(x: Value) -> Value:
+    return atan2(x, x.builder.value(1, x.dtype))
+
+
+def asin(x: Value) -> Value:
+    return atan2(x, sqrt(fma(-x, x, 1)))
+
+
+def acos(x: Value) -> Value:
+    return atan2(sqrt(fma(-x, x, 1)), x)
+
+
+# The error function
+
+
+@functools.lru_cache(8)
+def _scaled_erfc(degree: int) -> Sequence[float]:
+    """`erfc(x) * exp(x * x)` from 1 to 6, as a polynomial in `t = 2.8 * (x - 1) / (x + 1) - 1`."""
+
+    # Interpolation near Chebyshev's points, in exact arithmetic. The points are short, so their squares are exact.
+    cosines = (math.cos(math.pi * (k + 0.5) / (degree + 1)) for k in range(degree + 1))
+    xs = [float(np.float32((3.8 + t) / (1.8 - t))) for t in cosines]
+    ts = [Fraction(2.8) * (Fraction(x) - 1) / (Fraction(x) + 1) - 1 for x in xs]
+    slopes = [Fraction(math.erfc(x)) * Fraction(math.exp(x * x)) for x in xs]
+    for k in range(1, degree + 1):  # Newton's divided differences
+        slopes[k:] = [(b - a) / (u - t) for a, b, t, u in zip(slopes[k - 1 :], slopes[k:], ts, ts[k:])]
+    powers: list[Fraction] = []
+    for t, slope in zip(ts[::-1], slopes[::-1]):
+        powers = [lower - t * same for lower, same in zip([slope, *powers], [*powers, 0])]
+    return list(map(float, powers))
+
+
+def erf(x: Value) -> Value:
+    terms = (
+        2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1))
+        for k in range(_by_width(x, 11, 19))
+    )
+    size = where(abs(x) > 6, 6, abs(x))
+    scaled = _polynomial(fma((size - 1) / (size + 1), 2.8, -1), _scaled_erfc(_by_width(x, 7, 17)))
+    return where(size < 1, x * _polynomial(x * x, terms), copysign(fma(-exp(-size * size), scaled, 1), x))

@@ -1,0 +1,160 @@
+"""Choosing the loops of a fused region: which dimension fills the vectors, and how work is cut into tasks.
+
+A kernel has an outer walk, an inner walk, and a loop over the vector dimension. Usually vectors run along
+the last column dimension, and the order is outer (rows), inner (other columns), vector. Where rows are
+short or strided, vectors run `across` the last row dimension: outer (other rows), vector, inner (columns).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pullback.compiler.region import Node, Region, Space
+from pullback.core.spec import Shape
+from pullback.cpu.assembler import task_count
+from pullback.cpu.machine import processor
+
+STRIDED = 2
+_CHEAP = frozenset(
+    ["add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where", "cast", "copysign", "equal", "not_equal", "less", "less_equal", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"]
+)
+_TILE = 64  # elements of the vector dimension: a block is a multiple of it, and a transposed block just one
+
+
+class Dimension(NamedTuple):
+    size: int
+    strides: Shape  # for each access, or for each pattern
+
+
+class Nest(NamedTuple):
+    """What a kernel's code depends on, besides its region. Accesses with equal strides share a pattern."""
+
+    lanes: int
+    across: bool
+    ranks: tuple[int, int]  # of the outer and inner walks: 0, 1, or 2 for any more
+    accesses: tuple[tuple[int, int], ...]  # the buffer and the pattern of each
+    steps: Shape  # each pattern's stride in the vector dimension: 0, 1 or STRIDED
+    per_row: tuple[bool, ...]  # whether each pattern stands still within a row
+
+
+class Extents(NamedTuple):
+    """What a kernel reads of its loops when it runs. A task is a block of `outer` and a block of `length`."""
+
+    outer: int
+    outer_block: int
+    outer_blocks: int
+    length: int
+    block: int
+    blocks: int
+    inner: int
+    padded: int  # `length` in whole tiles
+    outer_rank: int
+    inner_rank: int
+
+
+class Loops(NamedTuple):
+    """`table` has a row for the vector dimension, then for each outer and each inner one, fastest first.
+
+    A row is the size, then for each pattern the stride less the distance that the faster dimension covers.
+    """
+
+    nest: Nest
+    extents: Extents
+    table: list[int]
+
+
+def is_costly(node: Node) -> bool:
+    return node.kind == "lookup" or (node.kind == "map" and node.detail[0] not in _CHEAP)
+
+
+def _cycles(nodes: Sequence[Node]) -> float:
+    """Roughly, for one vector."""
+    return 2 + sum(12 if is_costly(node) else 0.5 for node in nodes)
+
+
+def _cost(dimension: Dimension, lanes: int, work: float) -> float:
+    """Cycles for each point, if vectors run along `dimension`."""
+    memory = sum(0.5 if stride == 0 else 2 if stride == 1 else lanes for stride in dimension.strides)
+    return (-(-dimension.size // lanes) * (work + memory) + 8) / dimension.size
+
+
+def _arranged(
+    region: Region, rows: list[Dimension], columns: list[Dimension], lanes: int, work: float
+) -> tuple[bool, list[Dimension], Dimension, list[Dimension]]:
+    """`across`, and the outer, vector and inner dimensions."""
+    kinds, reductions = {s.kind for s in region.sinks}, sum(node.kind == "reduce" for node in region.nodes)
+    if not reductions and kinds <= {"store", "total"}:  # rows and columns mean nothing, so any order will do
+        rest = rows + columns
+        best = rest.pop(min(reversed(range(len(rest))), key=lambda i: _cost(rest[i], lanes, work)))
+        return False, sorted(rest, key=lambda d: -min(filter(None, map(abs, d.strides)), default=0)), best, []
+    if rows and columns and "columns" not in kinds:
+        row_work = 15 * reductions + _cycles([node for node in region.nodes if node.per_row])
+        along = _cost(columns[-1], lanes, work) + row_work / math.prod(d.size for d in columns)
+        across = _cost(rows[-1], lanes, work) < along
+    else:
+        across = not columns
+    return (True, rows[:-1], rows[-1], columns) if across else (False, rows, columns[-1], columns[:-1])
+
+
+def _walk_table(dimensions: Sequence[Dimension]) -> list[int]:
+    table, covered = [], (0,) * len(dimensions[0].strides) if dimensions else ()
+    for size, strides in reversed(dimensions):
+        table += size, *(stride - distance for stride, distance in zip(strides, covered))
+        covered = tuple(size * stride for stride in strides)
+    return table
+
+
+def plan_loops(region: Region, space: Space) -> Loops:
+    """The loops for one size of a region. Few of its sizes differ in their `Nest`."""
+    patterns = list(dict.fromkeys((access.rows, access.columns) for access in space.accesses))
+    accesses = tuple(
+        (access.buffer, patterns.index((access.rows, access.columns))) for access in space.accesses
+    )
+    rows, columns = (
+        [Dimension(size, tuple(pattern[side][i] for pattern in patterns)) for i, size in enumerate(sizes)]
+        for side, sizes in enumerate((space.rows, space.columns))
+    )
+    sizes = [node.dtype.itemsize for node in region.nodes if node.dtype.kind == "f"]
+    widest = max(sizes or [4, *(node.dtype.itemsize for node in region.nodes)])
+    lanes, work = processor().vector_bytes // widest, _cycles(region.nodes)
+    if not rows and not columns:
+        lanes, rows = 1, [Dimension(1, (0,) * len(patterns))]
+    across, outer, vector, inner = _arranged(region, rows, columns, lanes, work)
+
+    steps = tuple(stride if stride in (0, 1) else STRIDED for stride in vector.strides)
+    within = inner if across else [*inner, vector]
+    per_row = tuple(not any(d.strides[i] for d in within) for i in range(len(patterns)))
+    nest = Nest(lanes, across, (min(len(outer), 2), min(len(inner), 2)), accesses, steps, per_row)
+
+    count, inner_count, length = (
+        math.prod(d.size for d in outer),
+        math.prod(d.size for d in inner),
+        vector.size,
+    )
+    tasks = task_count(count * inner_count * length * _cost(vector, lanes, work + 2 * len(accesses)))
+    # Each outer block has its own partial sums of the columns, so there must be few of them.
+    most = max(count // 64, 1) if any(sink.kind == "columns" for sink in region.sinks) else count
+    padded = -(-length // _TILE) * _TILE
+    if not across and any(node.kind == "reduce" for node in region.nodes):
+        block = padded
+    elif STRIDED in steps and count >= 8 and not across:
+        block = _TILE
+    else:
+        block = -(-padded // _TILE // -(-tasks // min(most, tasks))) * _TILE
+    blocks = -(-length // block)
+    outer_block = -(-count // min(most, -(-tasks // blocks)))
+    extents = Extents(
+        count,
+        outer_block,
+        -(-count // outer_block),
+        length,
+        block,
+        blocks,
+        inner_count,
+        padded,
+        len(outer),
+        len(inner),
+    )
+    return Loops(nest, extents, [length, *vector.strides, *_walk_table(outer), *_walk_table(inner)])

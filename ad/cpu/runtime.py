@@ -1,0 +1,165 @@
+"""The native loop that runs a program's instructions, and the Python function that enters it.
+
+It is compiled once, so a program needs no code of its own besides its kernels. Instructions are int64
+words: an opcode, a count of operands, and a (slot, offset) pair for each, which stands for the slot's
+value plus the offset. Slot 0 is zero, positive slots hold the addresses of the call's arrays, and
+negative ones are registers.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pullback.core.dtypes import bool_, int32, int64
+from pullback.cpu import threads
+from pullback.cpu.ir import Builder, Pointer, Value, module
+from pullback.cpu.machine import Library
+
+MAX_ARGUMENTS = 24  # of a C function; one that takes fewer ignores the rest
+
+
+class Opcode(enum.IntEnum):
+    """With their operands. A target counts words from the first instruction."""
+
+    CALL = 0  # function, *arguments
+    LAUNCH = 1  # kernel, tasks, pool or 0, *arguments: `kernel(arguments, task, thread)` for each task
+    SET = 2  # register, value
+    JUMP_UNLESS = 3  # target, address of a bool
+    JUMP_IF_EQUAL = 4  # target, a, b
+    JUMP_BACK = 5  # target
+
+
+class Header(NamedTuple):
+    """The words before the first instruction."""
+
+    words: int
+    registers: int
+    operands: int  # the most that an instruction has
+
+
+# The first words of the status array. A run stops once the two have a bit in common.
+REPORTED, FATAL = range(2)
+# Where NumPy's array struct has its data and its flags, in words after the object's header.
+_DATA, _FLAGS = 0, 6
+_DENSE = 0x101  # C-contiguous and aligned
+
+
+def _interrupted(b: Builder, saved: Value) -> Value:
+    """Let Python handle signals, and say whether a handler raised."""
+    b.call("PyEval_RestoreThread", saved)
+    raised = b.call("PyErr_CheckSignals", returns=int32) != 0
+    b.call("PyEval_SaveThread")
+    return raised
+
+
+def _interpret() -> Builder:
+    b = Builder("interpret", 3)
+    header, slots, saved = b.parameters[0].pointer(int64), b.parameters[1].pointer(int64), b.parameters[2]
+    words, _, most = (header[i] for i in range(len(Header._fields)))
+    code, status = header + len(Header._fields), slots[1].pointer(int64)
+    operands = b.array(int64, most + (MAX_ARGUMENTS + 1))
+    position, second = b.variable(0), b.variable(b.call("time", 0))
+    with b.repeat() as proceed:
+        proceed((position.value < words) & ((status[REPORTED] & status[FATAL]) == 0))
+        instruction = code + position.value
+        opcode, count = instruction[0], instruction[1]
+        with b.loop(0, count, once=True) as i:
+            operands[i] = slots[instruction[2 * i + 2]] + instruction[2 * i + 3]
+        position.value += 2 * count + 2
+        first = operands[0]
+        with b.when(opcode == Opcode.CALL):
+            b.call(first, *(operands[i + 1] for i in range(MAX_ARGUMENTS)))
+        with b.when(opcode == Opcode.LAUNCH):
+            tasks, pool, arguments, shared = operands[1], operands[2], (operands + 3).address, b.variable(0)
+            with b.when(pool != 0):
+                shared.value = b.call("share", pool, first, arguments, tasks)
+            with b.when(shared.value == 0), b.loop(0, tasks) as task:
+                b.call(first, arguments, task, 0)
+        with b.when(opcode == Opcode.SET):
+            slots[first] = operands[1]
+        with b.when(opcode == Opcode.JUMP_UNLESS):
+            position.value = operands[1].pointer(bool_)[0].select(position.value, first)
+        with b.when(opcode == Opcode.JUMP_IF_EQUAL):
+            position.value = (operands[1] == operands[2]).select(first, position.value)
+        with b.when(opcode == Opcode.JUMP_BACK):
+            position.value, now = first, b.call("time", 0)
+            with b.when(now != second.value):
+                second.value = now
+                with b.when(_interrupted(b, saved)):
+                    b.finish(1)
+    return b
+
+
+def _fields(array: Value) -> Pointer:
+    return (array + object.__basicsize__).pointer(int64)
+
+
+def _enter() -> Builder:
+    b = Builder("enter", 3)
+    arrays, count = b.parameters[1].pointer(int64), b.parameters[2]
+    code = _fields(arrays[0])[_DATA]
+    registers = code.pointer(int64)[Header._fields.index("registers")]
+    slots = b.array(int64, registers + count) + registers
+    slots[0] = 0
+    with b.loop(1, count) as i:
+        slots[i] = _fields(arrays[i])[_DATA]
+        with b.when(((_fields(arrays[i]) + _FLAGS).cast(int32)[0] & _DENSE) != _DENSE):
+            b.finish(b.call("PyBool_FromLong", 0))
+    saved = b.call("PyEval_SaveThread")
+    raised = b.call("interpret", code, slots.address, saved)
+    b.call("PyEval_RestoreThread", saved)
+    with b.when(raised == 0):
+        b.finish(b.call("PyBool_FromLong", 1))
+    return b
+
+
+def _each() -> Builder:
+    """A kernel that calls a C function for each index of a batch.
+
+    It takes the function, the batch's size, a task's share of it, the number of arguments, and for each
+    of them its first value, its step from index to index, and its step from thread to thread.
+    """
+    b = Builder("each", 3)
+    given, (task, thread) = b.parameters[0].pointer(int64), b.parameters[1:]
+    arguments, start = b.array(int64, MAX_ARGUMENTS), task * given[2]
+    with b.loop(start, given[1].intrinsic("smin", start + given[2])) as index:
+        with b.loop(0, given[3]) as i:
+            triple = given + (3 * i + 4)
+            arguments[i] = triple[0] + index * triple[1] + thread * triple[2]
+        b.call(given[0], *(arguments[i] for i in range(MAX_ARGUMENTS)))
+    return b
+
+
+def source() -> str:
+    return module(*threads.functions(), _interpret(), _enter(), _each())
+
+
+class Runtime(NamedTuple):
+    """`enter(code, status, *arrays)` runs without the GIL. It is False, and does nothing, unless all are dense."""
+
+    enter: Callable[..., bool]
+    each: int
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+@functools.lru_cache(1)
+def runtime() -> Runtime:
+    library = Library(source(), ("enter", "each"))
+    library.pin()
+    # A built-in function (METH_FASTCALL) is called in a twentieth of the time that ctypes takes.
+    method = _MethodDef(b"enter", library.addresses["enter"], 0x80, None)
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    enter = prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(method), method, None)
+    return Runtime(enter, library.addresses["each"])

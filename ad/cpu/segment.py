@@ -1,0 +1,139 @@
+"""Programs whose every op is native: as one routine on planned memory, and as a function of arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pullback.compiler.memory import Lifetime, plan_arena
+from pullback.compiler.schedule import schedule
+from pullback.core.dtypes import Array, int64
+from pullback.core.engine import BackendKind
+from pullback.core.program import Atom, Equation, Literal, Program, Var
+from pullback.core.registry import registry
+from pullback.core.state import state
+from pullback.cpu.assembler import ALIGNMENT, ERROR, UNREPORTED, Address, Assembler, Routine
+from pullback.cpu.runtime import FATAL, REPORTED, runtime
+from pullback.errors import OutOfMemoryError
+from pullback.ops import views
+
+_ALIAS = Routine("reshape", lambda *_: None)
+_KEPT_BYTES = 1 << 28  # a larger arena is freed after its call
+_arenas: list[
+    Array
+] = []  # those not in use, which all programs share: one for each thread that has overlapped
+_NO_FAILURES = np.zeros(2, int64)
+
+
+def routine_of(equation: Equation) -> Routine | None:
+    """The native code for an equation of a scheduled program, or None if it runs in Python."""
+    if equation.op is views.reshape:
+        return _ALIAS
+    rule = registry.cell(equation.op, BackendKind.CPU).routine
+    return rule(*(atom.spec for atom in equation.inputs), **equation.params) if rule else None  # type: ignore[no-any-return]
+
+
+def storage(equations: Sequence[Equation]) -> dict[Atom, Atom]:
+    """For the result of each reshape, the value whose memory it shares."""
+    roots: dict[Atom, Atom] = {}
+    for op, inputs, outputs, _ in equations:
+        if op is views.reshape:
+            roots[outputs[0]] = roots.get(inputs[0], inputs[0])
+    return roots
+
+
+def joined(program: Program, routines: Sequence[Routine]) -> Routine:
+    """One routine from those of a program's equations. Results are computed in place where they can be."""
+    roots = storage(program.equations)
+    steps = [pair for pair in zip(program.equations, routines, strict=True) if pair[1] is not _ALIAS]
+    results = [roots.get(atom, atom) for atom in program.outputs]
+    first = {var: i for i, (equation, _) in enumerate(steps) for var in equation.outputs}
+    last = {roots.get(a, a): i for i, (equation, _) in enumerate(steps) for a in equation.inputs}
+    returned = set(results)
+    temporaries = [var for var in first if var not in returned]
+    lifetimes = [Lifetime(var.spec.nbytes, first[var], last.get(var, first[var])) for var in temporaries]
+    scratching = [i for i, (_, routine) in enumerate(steps) if routine.scratch]
+    offsets, size = plan_arena(
+        lifetimes + [Lifetime(steps[i][1].scratch, i, i) for i in scratching], ALIGNMENT
+    )
+    scratches = dict(zip(scratching, offsets[len(temporaries) :]))
+
+    def emit(code: Assembler, *addresses: Address) -> None:
+        outputs, arena = addresses[len(program.inputs) : -1], addresses[-1]
+        places: dict[Atom, Address] = dict(zip(program.inputs, addresses))
+        places |= {var: code.constant(array) for var, array in program.constants.items()}
+        places |= {var: arena + offset for var, offset in zip(temporaries, offsets)}
+        places |= {atom: address for atom, address in zip(results, outputs) if atom in first}
+
+        def place(atom: Atom) -> Address:
+            atom = roots.get(atom, atom)
+            return code.constant(atom.value) if isinstance(atom, Literal) else places[atom]
+
+        for i, (equation, routine) in enumerate(steps):
+            routine.emit(code, *map(place, equation.inputs + equation.outputs), arena + scratches.get(i, 0))
+        for atom, address in zip(results, outputs):
+            if place(atom) != address:
+                code.copy(address, place(atom), atom.spec.nbytes)
+
+    return Routine("; ".join(routine.label for _, routine in steps), emit, size)
+
+
+def inlined(program: Program) -> Routine | None:
+    """Any program as one routine, or None if some op of it runs in Python."""
+    program = schedule(program, BackendKind.CPU)
+    routines = [routine for equation in program.equations if (routine := routine_of(equation))]
+    return joined(program, routines) if len(routines) == len(program.equations) else None
+
+
+def _new_arena(nbytes: int) -> Array:
+    memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :]
+
+
+class Segment:
+    """A scheduled program that is native from start to end. Threads may run it at once."""
+
+    def __init__(self, program: Program, routines: Sequence[Routine]) -> None:
+        routine, self._assembler = joined(program, routines), Assembler()
+        arrays = len(program.inputs) + len(program.outputs)
+        routine.emit(self._assembler, *(Address(3 + i) for i in range(arrays)), Address(2))
+        self.arena_bytes, self._code, self._enter = routine.scratch, self._assembler.code(), runtime().enter
+        self._results = [(spec.shape, spec.dtype) for spec in program.output_specs]
+        self._failures = self._assembler.failures
+        self._status = np.array([0, 0, *[UNREPORTED] * (2 * len(self._failures))], int64)
+
+    def run(self, *inputs: Array) -> Sequence[Array]:
+        status = _NO_FAILURES
+        if self._failures:
+            status = self._status.copy()
+            status[FATAL] = 0 if state.on_error == "nan" else ERROR
+        try:
+            arena = _arenas.pop()
+        except IndexError:
+            arena = _new_arena(0)
+        try:
+            if len(arena) < self.arena_bytes:
+                arena = _new_arena(self.arena_bytes)
+            outputs = [np.empty(shape, dtype) for shape, dtype in self._results]
+            if not self._enter(self._code, status, arena, *inputs, *outputs):
+                self._enter(self._code, status, arena, *(np.require(x, None, "CA") for x in inputs), *outputs)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"jit: {error}; use smaller tensors, or pb.checkpoint") from None
+        finally:
+            if len(arena) <= _KEPT_BYTES:
+                _arenas.append(arena)
+        if status is not _NO_FAILURES and status[REPORTED]:
+            self._report(status)
+        return outputs
+
+    def _report(self, status: Array) -> None:
+        for failure, word in self._failures.items():
+            if status[word] != UNREPORTED and (failure.is_warning or status[FATAL]):
+                failure.report(int(status[word + 1]))
+
+
+def as_program(equation: Equation) -> Program:
+    """The program of one equation, which takes each of its operands."""
+    inputs = tuple(Var(atom.spec) for atom in equation.inputs)
+    return Program(inputs, {}, [equation._replace(inputs=inputs)], equation.outputs)

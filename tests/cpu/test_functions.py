@@ -1,0 +1,129 @@
+"""The vector math, against mpmath over the whole range and against NumPy at special values."""
+
+import mpmath
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback.ops import scalar
+
+UNARY = {
+    **{name: getattr(mpmath, name) for name in ["exp", "expm1", "log", "log10", "log1p", "sin", "cos", "tan", "erf"]},
+    **{name: getattr(mpmath, name) for name in ["sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh"]},
+    "exp2": lambda x: 2**x,
+    "log2": lambda x: mpmath.log(x, 2),
+    "rsqrt": lambda x: 1 / mpmath.sqrt(x),
+}
+BINARY = {"hypot": mpmath.hypot, "atan2": mpmath.atan2, "pow": mpmath.power}
+FLOATS = [np.float32, np.float64]
+
+
+def compiled(name, *arrays):
+    return np.asarray(pb.jit(lambda *xs: getattr(scalar, name)(*xs))(*arrays))
+
+
+def by_numpy(name, *arrays):
+    return np.asarray(getattr(scalar, name)(*map(pb.asarray, arrays)))
+
+
+def specials(dtype):
+    info = np.finfo(dtype)
+    sizes = [0, 0.5, 1, 2, 3, info.smallest_subnormal, info.tiny, info.eps, info.max, np.inf]
+    return np.array([*sizes, *np.negative(sizes), np.nan], dtype)
+
+
+def samples(dtype, count=150):
+    """Every binade, the middle range, and the places where a reduced argument loses digits."""
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    sizes = [
+        2 ** rng.uniform(np.log2(info.smallest_subnormal), info.maxexp - 1, count),
+        2 ** rng.uniform(-8, 42, count),
+        rng.uniform(0, 1.2, count),
+        rng.uniform(0, 8, count),
+        1 + rng.standard_normal(count) * 2 ** rng.uniform(-50, -1, count),
+        np.pi / 2 * np.rint(2 ** rng.uniform(0, 40, count)),
+        np.log(float(info.max)) * rng.uniform(0.97, 1.07, count),
+        info.maxexp * rng.uniform(0.97, 1.2, count // 3),
+    ]
+    x = np.concatenate(sizes)
+    return (x * rng.choice([-1, 1], len(x))).astype(dtype)
+
+
+def worst_ulps(got, exact, *arrays):
+    """Where the exact value is out of range, the result must be the infinity or zero that it rounds to."""
+    worst, info = 0.0, np.finfo(got.dtype)
+    with mpmath.workprec(120):
+        for y, *xs in zip(got.tolist(), *(a.tolist() for a in arrays)):
+            want = exact(*map(mpmath.mpf, xs))
+            if abs(want) > float(info.max):
+                assert y == mpmath.sign(want) * np.inf, xs
+            else:
+                unit = mpmath.ldexp(
+                    1, max(mpmath.frexp(want)[1] - 1 if want else -9999, info.minexp) - info.nmant
+                )
+                assert np.isfinite(y), xs
+                worst = max(worst, float(abs(y - want) / unit))
+    return worst
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("name", UNARY)
+def test_within_four_ulps(name, dtype):
+    x = samples(dtype)
+    x = x[~np.isnan(by_numpy(name, x)) & (x != 0) & (abs(x) != 1)]
+    if name in ("exp", "exp2", "expm1", "sinh", "cosh", "tanh", "erf"):
+        x = x[abs(x) < 1e6]  # mpmath is slow beyond, where `specials` has the limits
+    assert worst_ulps(compiled(name, x), UNARY[name], x) <= 4
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("name", BINARY)
+def test_two_operands_within_four_ulps(name, dtype):
+    a, rng = samples(dtype), np.random.default_rng(1)
+    b = rng.permutation(a)
+    if name == "pow":
+        b = np.where(a < 0, rng.integers(-9, 9, len(a)), rng.uniform(-30, 30, len(a))).astype(dtype)
+    a, b = (x[(a != 0) & (b != 0)] for x in (a, b))
+    assert worst_ulps(compiled(name, a, b), BINARY[name], a, b) <= 4
+
+
+def assert_same(got, want):
+    assert got.dtype == want.dtype
+    if got.dtype.kind != "f":
+        return np.testing.assert_array_equal(got, want)
+    info = np.finfo(got.dtype)
+    np.testing.assert_allclose(got, want, rtol=5 * info.eps, atol=info.smallest_subnormal)
+    np.testing.assert_array_equal(np.signbit(got[want == want]), np.signbit(want[want == want]))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("name", [*UNARY, "sqrt", "floor", "ceil", "trunc", "rint", "abs", "negative"])
+def test_special_values(name, dtype):
+    assert_same(compiled(name, specials(dtype)), by_numpy(name, specials(dtype)))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("name", [*BINARY, "nextafter", "fmod", "copysign", "divide", "less_equal"])
+def test_pairs_of_special_values(name, dtype):
+    a, b = (x.ravel() for x in np.meshgrid(specials(dtype), specials(dtype)))
+    assert_same(compiled(name, a, b), by_numpy(name, a, b))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.int64, np.uint64])
+def test_integer_edges(dtype):
+    info = np.iinfo(dtype)
+    values = [n for n in (info.min, -7, -1, 0, 1, 2, 7, info.bits - 1, info.bits, info.max) if n >= info.min]
+    a, b = (x.ravel() for x in np.meshgrid(*[np.array(values, dtype)] * 2))
+    names = ["floor_divide", "fmod", "remainder", "bitwise_left_shift", "bitwise_right_shift", "multiply", "maximum", "less"]
+    results = pb.jit(lambda a, b: [getattr(scalar, name)(a, b) for name in names])(a, b)
+    for name, got in zip(names, results):
+        np.testing.assert_array_equal(got, by_numpy(name, a, b), name)
+
+
+def test_casts():
+    real = [np.bool_, np.int8, np.uint8, np.int32, np.uint32, np.int64, np.uint64, *FLOATS]
+    arrays = [np.array([0, 1, 2.75, 100, 0.25]).astype(dtype) for dtype in real]
+    arrays += [np.array([-3, -128, 5, 0, 127], np.int8), np.array([2**64 - 1, 2**63, 257, 256, 0], np.uint64)]
+    for x, results in zip(arrays, pb.jit(lambda xs: [[x.astype(d) for d in real] for x in xs])(arrays)):
+        for dtype, got in zip(real, results):
+            assert_same(np.asarray(got), x.astype(dtype))

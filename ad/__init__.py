@@ -49,6 +49,8 @@ from pullback.transforms.linearize import linearize
 from pullback.transforms.reverse import grad, no_grad, value_and_grad, vjp
 from pullback.transforms.scan import scan
 
+from pullback import linalg  # isort: skip  # written with the names above
+
 __all__ = [
     "BackendKind",
     "CpuEngine",
@@ -82,6 +84,7 @@ __all__ = [
     "jit",
     "jvp",
     "linearize",
+    "linalg",
     "make_program",
     "nn",
     "no_grad",
@@ -107,6 +110,6 @@ _cpu = CpuEngine()
 extend.registry.add_backend(BackendKind.CPU, lambda index: _cpu)
 extend.registry.add_backend(BackendKind.CUDA, extend.lazy("pullback.gpu.engine:open_device"))
 _implement_core(_core)
-for _family in (_core, _nn, _special, _einsum):
+for _family in (_core, _nn, _special, _einsum, linalg.family):
     extend.register(_family)
 _discover()  # last, since the families that it loads import this module

@@ -12,7 +12,17 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from pullback.extend import INEXACT, Family, MultiPrimitive, Primitive, Spec, complex_of, real_of
+from pullback.extend import (
+    INEXACT,
+    BackendKind,
+    Family,
+    MultiPrimitive,
+    Primitive,
+    Spec,
+    complex_of,
+    lazy,
+    real_of,
+)
 
 Vectors: TypeAlias = Literal["none", "reduced", "complete"]
 
@@ -159,3 +169,7 @@ def _eig(a: Spec, *, vectors: bool) -> tuple[Spec, ...]:
     v = a.with_dtype(complex_of(a.dtype))
     w = _each(v, a.shape[-1])
     return (w, v, _indices(a)) if vectors else (w, _indices(a))
+
+
+for _op in family.ops:
+    family.implement(_op, BackendKind.CPU, lazy(f"pullback.linalg.lapack:{_op.name.removeprefix('linalg.')}"))

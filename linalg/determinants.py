@@ -1,0 +1,169 @@
+"""Determinants. `det` is a polynomial, and its first two derivatives are computed as one, at any rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+import pullback as pb
+from pullback import Tensor
+from pullback.extend import Spec, add_tangents, multiply_tangent
+from pullback.linalg import primitives
+from pullback.linalg.common import (
+    ArrayLike,
+    Tangents,
+    column,
+    diagonal_of,
+    identity,
+    indices,
+    matrices,
+    multi_rule_op,
+    nonzero,
+    offsets,
+    public,
+    row,
+    rule_op,
+    take_columns,
+    take_rows,
+    times_power_of_two,
+)
+from pullback.linalg.solvers import inverse, solver, substitute
+
+_det = rule_op("det", 2)
+_slogdet = multi_rule_op("slogdet", 2, 2, 1, 1, 0)  # (a, *lu(a))
+_adjugate = rule_op("adjugate", 2)
+_adjugate_slope = rule_op("adjugate_slope", 2, 2)  # (a, e): the derivative of the adjugate along e
+
+
+class SlogdetResult(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
+
+
+class _Product(NamedTuple):
+    """A product that stays in range, and from which factors can be taken out again even if they are zero."""
+
+    mantissa: Tensor
+    exponent: Tensor
+    zeros: Tensor
+
+    @classmethod
+    def factors(cls, x: Tensor) -> _Product:
+        """Each element of `x` by itself."""
+        wide = nonzero(x).astype(np.promote_types(x.dtype, np.float64))
+        exponent = pb.round(pb.log2(pb.where(pb.isfinite(wide), abs(wide), 1)))
+        return cls(times_power_of_two(wide, -exponent), exponent, (x == 0).astype(pb.int64))
+
+    def total(self) -> _Product:
+        """The product along the last axis, which is kept."""
+        reductions = (pb.prod, pb.sum, pb.sum)
+        return _Product(*(reduce(x, axis=-1, keepdims=True) for reduce, x in zip(reductions, self)))
+
+    def without(self, other: _Product) -> _Product:
+        return _Product(
+            self.mantissa / other.mantissa, self.exponent - other.exponent, self.zeros - other.zeros
+        )
+
+    def value(self, like: Tensor) -> Tensor:
+        size = times_power_of_two(self.mantissa, pb.clip(self.exponent, -2040, 2040))
+        return pb.where((self.zeros > 0) & pb.isfinite(self.mantissa), 0, size).astype(like.dtype)
+
+
+def _sign_of(flips: Tensor, axis: int | tuple[int, ...], like: Tensor) -> Tensor:
+    return (1 - 2 * (pb.sum(flips, axis=axis) & 1)).astype(like.dtype)
+
+
+def _swap_sign(pivots: Tensor, like: Tensor) -> Tensor:
+    return _sign_of(pivots != indices(pivots, pivots.shape[-1]), -1, like)
+
+
+def _balanced(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`(left, d, right, sign)` with left a right = diag(d), where det(left right) = sign is 1 or -1.
+
+    Full pivoting puts all that is small into `d`, and so leaves `left` and `right` well conditioned.
+    """
+    packed, rows, columns = primitives.full_pivot_lu(a)
+    d, eye = diagonal_of(packed), identity(a)
+    left = substitute(packed, take_rows(eye, rows), lower=True, unit=True)
+    right = substitute(
+        packed / column(nonzero(d)), take_columns(eye, columns), lower=False, left=False, unit=True
+    )
+    inversions = ((column(rows) > row(rows)) ^ (column(columns) > row(columns))) & (offsets(a) > 0)
+    return left, d, right, column(column(_sign_of(inversions, (-2, -1), a)))
+
+
+@_det.def_decomposition
+def _det_value(a: Tensor) -> Tensor:
+    packed, pivots, _, _ = primitives.lu(a)
+    product = _Product.factors(diagonal_of(packed)).total().value(a)
+    return product.reshape(a.shape[:-2]) * _swap_sign(pivots, a) + 0.0  # a singular matrix gives +0
+
+
+@_adjugate.def_decomposition
+def _adjugate_value(a: Tensor) -> Tensor:
+    left, d, right, sign = _balanced(a)
+    factors = _Product.factors(d)
+    return (right * (sign * row(factors.total().without(factors).value(a)))) @ left
+
+
+@_adjugate_slope.def_decomposition
+def _adjugate_slope_value(a: Tensor, e: Tensor) -> Tensor:
+    """At a diagonal matrix, every term is an entry of `e` times the product of all pivots but two."""
+    left, d, right, sign = _balanced(a)
+    factors, on_diagonal = _Product.factors(d), offsets(a) == 0
+    all_but_one = _Product(*map(column, factors.total().without(factors)))
+    minors = pb.where(on_diagonal, 0, all_but_one.without(_Product(*map(row, factors))).value(a))
+    moved = left @ e @ right
+    inner = pb.where(on_diagonal, minors @ column(diagonal_of(moved)), -minors * moved)
+    return right @ (sign * inner) @ left
+
+
+@_adjugate_slope.def_jvp
+def _adjugate_slope_jvp(tangents: Tangents, slope: Tensor, a: Tensor, e: Tensor) -> Tensor | None:
+    def through_inverse(x: Tensor) -> Tensor:
+        inverted = inverse(x, "det, in its third derivative")
+        moved = inverted @ e
+        return column(column(_det(x))) * (
+            column(column(pb.sum(diagonal_of(moved), axis=-1))) * inverted - moved @ inverted
+        )
+
+    da, de = tangents
+    bend = None if da is None else pb.jvp(through_inverse, (a,), (da,))[1]
+    return add_tangents(bend, None if de is None else _adjugate_slope(a, de))
+
+
+@_adjugate_slope.def_transpose(1)
+def _adjugate_slope_transpose(ct: Tensor, a: Tensor, e: Spec) -> Tensor:
+    return _adjugate_slope(a, ct.mH).mH  # second derivatives are symmetric
+
+
+_det.def_jvp(lambda t, y, a: pb.sum(multiply_tangent(t[0], _adjugate(a).mT), axis=(-2, -1)))
+_adjugate.def_jvp(lambda t, y, a: _adjugate_slope(a, t[0]))
+
+
+@_slogdet.def_decomposition
+def _slogdet_value(a: Tensor, packed: Tensor, pivots: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+    d = diagonal_of(packed)
+    return pb.prod(pb.sign(d), axis=-1) * _swap_sign(pivots, a) + 0.0, pb.sum(pb.log(abs(d)), axis=-1)
+
+
+@_slogdet.def_jvp
+def _slogdet_jvp(tangents: Tangents, results: Sequence[Tensor], a: Tensor, *factors: Tensor) -> Tangents:
+    inverted = solver(a, None, factors)(identity(a))
+    growth = pb.sum(multiply_tangent(tangents[0], inverted.mT), axis=(-2, -1))
+    return (growth - growth.real) * results[0] if a.dtype.kind == "c" else None, growth.real
+
+
+@public
+def det(a: ArrayLike) -> Tensor:
+    """The determinant of each matrix."""
+    return _det(matrices("det", a, square=True))
+
+
+@public
+def slogdet(a: ArrayLike) -> SlogdetResult:
+    """The sign, or phase, of the determinant, and the logarithm of its magnitude: 0 and -inf if singular."""
+    a = matrices("slogdet", a, square=True)
+    return SlogdetResult(*_slogdet(a, *primitives.lu(a.detach())))

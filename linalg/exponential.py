@@ -1,0 +1,111 @@
+"""The matrix exponential, by scaling and squaring. Each matrix gets as many squarings as its norm needs."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+import pullback as pb
+from pullback import Tensor
+from pullback.extend import Spec, add_tangents
+from pullback.linalg.common import (
+    ArrayLike,
+    Tangents,
+    diagonal_of,
+    eps,
+    identity,
+    largest,
+    matrices,
+    public,
+    row,
+    rule_op,
+    times_power_of_two,
+)
+
+_expm = rule_op("expm", 2)
+_frechet = rule_op("expm_frechet", 2, 2)  # (a, e): the derivative of expm(a) along e
+
+
+def _log_size(a: Tensor) -> Tensor:
+    """log2 of the largest entry of each matrix, or 0 if that is zero or not finite."""
+    size = pb.log2(largest(a, (-2, -1)))
+    return pb.where(pb.isfinite(size), size, 0)
+
+
+def _scaled_powers(a: Tensor) -> tuple[list[Tensor], Tensor]:
+    """The first four powers of `a / 2**count`, and a `count` after which its Taylor series falls as 1 / k!.
+
+    The series is bounded by the roots of the norms of high powers, as Al-Mohy and Higham showed. These can
+    be far below the norm of `a`, and each needless squaring would cost accuracy.
+    """
+    safe = np.finfo(a.dtype).maxexp // 4 - a.shape[-1].bit_length() - 1  # a fourth power cannot overflow
+    first = pb.maximum(pb.ceil(_log_size(a)) - safe, 0)
+    x = times_power_of_two(a, -first)
+    square = x @ x
+    powers = [x, square, square @ x, square @ square]
+    roots = [pb.log2(largest(pb.sum(abs(powers[k - 1]), axis=-2, keepdims=True))) / k for k in (3, 4)]
+    more = pb.ceil(pb.maximum(*roots))
+    more = pb.where(pb.isfinite(more) & (more > 0), more, 0)
+    return [times_power_of_two(power, -k * more) for k, power in enumerate(powers, 1)], first + more
+
+
+def _taylor_minus_one(powers: list[Tensor]) -> Tensor:
+    """exp(x) - 1 to rounding, by Horner's rule in the fourth power."""
+    total = None
+    for start in reversed(range(0, 20 if eps(powers[0]) < 1e-10 else 12, 4)):
+        terms = [power * (1 / math.factorial(start + k)) for k, power in enumerate(powers, 1)]
+        total = add_tangents(None if total is None else powers[-1] @ total, *reversed(terms))
+    assert total is not None
+    return total
+
+
+@_expm.def_decomposition
+def _expm_value(a: Tensor) -> Tensor:
+    """The iterate is diag(ones) + rest, so that entries near 1 and entries near 0 both keep their digits."""
+    if not a.size:
+        return a
+    powers, count = _scaled_powers(a)
+    eye = identity(a)
+
+    def square(state: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        ones, rest, left = state
+        decayed = ones * (abs(1 + row(diagonal_of(rest))) < 0.5)
+        ones, rest = ones - decayed, rest + decayed * eye
+        return ones, pb.where(left > 0, rest @ rest + (ones + ones.mT) * rest, rest), left - 1
+
+    start = pb.ones_like(row(diagonal_of(a)).real), _taylor_minus_one(powers), count
+    ones, rest, _ = pb.while_loop(lambda state: pb.any(state[2] > 0), square, start)
+    return rest + ones * eye
+
+
+@_frechet.def_decomposition
+def _frechet_value(a: Tensor, e: Tensor) -> Tensor:
+    """The upper right block of the exponential of [[a, e], [0, a]], with `e` scaled to cause no squaring."""
+    n, exponent = a.shape[-1], pb.ceil(_log_size(e)) + a.shape[-1].bit_length()
+    top = pb.concat([a, times_power_of_two(e, -exponent)], axis=-1)
+    block = pb.concat([top, pb.concat([pb.zeros_like(a), a], axis=-1)], axis=-2)
+    return times_power_of_two(_expm(block)[..., :n, n:], exponent)
+
+
+@_frechet.def_jvp
+def _frechet_jvp(tangents: Tangents, y: Tensor, a: Tensor, e: Tensor) -> Tensor | None:
+    da, de = tangents
+    bend = None if da is None else pb.jvp(lambda x: _frechet_value(x, e), (a,), (da,))[1]
+    return add_tangents(bend, None if de is None else _frechet(a, de))
+
+
+@_frechet.def_transpose(1)
+def _frechet_transpose(ct: Tensor, a: Tensor, e: Spec) -> Tensor:
+    return _frechet(a.mH, ct)
+
+
+_expm.def_jvp(lambda tangents, y, a: _frechet(a, tangents[0]))
+_expm.def_infer(lambda a: a)
+_frechet.def_infer(lambda a, e: a)
+
+
+@public
+def expm(A: ArrayLike) -> Tensor:
+    """The exponential of each matrix."""
+    return _expm(matrices("expm", A, square=True))

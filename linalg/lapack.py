@@ -1,0 +1,253 @@
+"""The CPU plans of the primitives. They call SciPy's LAPACK alone, so that one thread pool does the work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy.linalg import blas, lapack
+
+from pullback.extend import MultiPrimitive, Spec
+from pullback.linalg import primitives
+from pullback.linalg.primitives import Vectors
+
+Array: TypeAlias = np.ndarray[Any, Any]
+Run: TypeAlias = Callable[..., Any]
+
+
+def _routine(a: Spec, name: str, complex_name: str | None = None) -> Any:
+    prefix = {"f": "s", "d": "d", "F": "c", "D": "z"}[a.dtype.char]
+    full = prefix + (complex_name if complex_name and a.dtype.kind == "c" else name)
+    return getattr(lapack, full, None) or getattr(blas, full)
+
+
+def _workspace(size: Any) -> int:
+    """The answer to a workspace query, which single precision may have rounded down."""
+    return int(np.real(size) * (1 + 1e-6)) + 1
+
+
+def _mapped(one: Run, a: Spec, results: Sequence[Spec]) -> Run:
+    """Apply `one`, from matrices to a tuple that fits `results`, over the leading axes of `a`."""
+    batch = a.ndim - 2
+
+    def run(*arrays: Array) -> list[Array]:
+        if not batch:
+            return [np.asarray(y, spec.dtype) for y, spec in zip(one(*arrays), results)]
+        parts = zip(*map(one, *(x.reshape(-1, *x.shape[batch:]) for x in arrays)))
+        return [np.array(ys, spec.dtype).reshape(spec.shape) for ys, spec in zip(parts, results)]
+
+    return run
+
+
+def _factorization(op: MultiPrimitive) -> Callable[[Run], Run]:
+    """Make a plan from `plan(a, results, **params)`, which need not handle empty matrices."""
+
+    def trivial(spec: Spec, core: tuple[int, ...]) -> Array:
+        value = np.eye(*core) if len(core) == 2 else np.arange(*core) if core else np.zeros(())
+        return np.broadcast_to(value.astype(spec.dtype), spec.shape)
+
+    def decorate(plan: Run) -> Run:
+        def planned(a: Spec, **params: Any) -> Any:
+            results = op.infer([a], params)
+            if a.size:
+                return plan(a, results, **params)
+            return lambda _: [trivial(spec, spec.shape[a.ndim - 2 :]) for spec in results]
+
+        return planned
+
+    return decorate
+
+
+def _finite_only(run: Run, lower: bool = False) -> Run:
+    """Fail the matrices that are not finite without showing them to LAPACK, which may hang on them."""
+
+    def screened(a: Array) -> Any:
+        if np.isfinite(a).all():
+            return run(a)
+        if lower:
+            a = np.where(np.eye(a.shape[-1], dtype=bool), a.real, np.tril(a))
+        bad = ~np.isfinite(a).all((-2, -1))
+        *results, info = run(np.where(bad[..., None, None], 0, a))
+        return *results, np.where(bad, 1, info)
+
+    return screened
+
+
+def _permutation(pivots: Array, size: int) -> Array:
+    """Apply swaps that are all in range, looping over the matrices or the steps, whichever are fewer."""
+    swaps = pivots.reshape(np.prod(pivots.shape[:-1], dtype=int), pivots.shape[-1])
+    if len(swaps) < swaps.shape[1]:
+        start = np.arange(size, dtype=float)[:, None]
+        order = np.array([lapack.dlaswp(start, steps.copy()) for steps in swaps], np.int32)
+    else:
+        order, each = np.tile(np.arange(size, dtype=np.int32), (len(swaps), 1)), np.arange(len(swaps))
+        for step, other in enumerate(swaps.T):
+            order[:, step], order[each, other] = order[each, other], order[:, step].copy()
+    return order.reshape(*pivots.shape[:-1], size)
+
+
+def pivots_to_permutation(pivots: Spec, *, size: int) -> Run:
+    steps = np.arange(pivots.shape[-1], dtype=np.int32)
+    return lambda p: _permutation(np.where((p >= 0) & (p < size), p, steps), size)
+
+
+@_factorization(primitives.lu)
+def lu_factor(a: Spec, results: Sequence[Spec]) -> Run:
+    factor = _mapped(_routine(a, "getrf"), a, (*results[:2], results[3]))
+
+    def run(x: Array) -> Any:
+        packed, pivots, info = factor(x)
+        return packed, pivots, _permutation(pivots, a.shape[-2]), info
+
+    return run
+
+
+def lu_substitute(lu: Spec, permutation: Spec, b: Spec, *, adjoint: bool) -> Run:
+    getrs, n, trans = _routine(lu, "getrs"), lu.shape[-1], 2 * adjoint
+    starts = np.arange(0, permutation.size, n).reshape(*lu.shape[:-2], 1)
+
+    def run(packed: Array, order: Array, rhs: Array) -> Array:
+        unswapped = np.arange(n, dtype=np.int32)  # SciPy writes to it, so threads cannot share one
+        solve = _mapped(lambda f, y: getrs(f, unswapped, y, trans), lu, [b])
+        rows = order + starts
+        if not adjoint:
+            return solve(packed, rhs.reshape(-1, b.shape[-1])[rows])[0]  # type: ignore[no-any-return]
+        x = np.zeros(b.shape, b.dtype)
+        x.reshape(-1, b.shape[-1])[rows] = solve(packed, rhs)[0]
+        return x
+
+    return run
+
+
+def triangular_solve(a: Spec, b: Spec, *, left: bool, lower: bool, adjoint: bool, unit: bool) -> Run:
+    trsm, trans = _routine(a, "trsm"), 2 * adjoint
+
+    def one(t: Array, y: Array) -> tuple[Array]:
+        if (t if a.size > b.size else y).flags.f_contiguous:
+            return (trsm(1, t, y, not left, lower, trans, unit),)
+        return (trsm(1, t.T, y.T, left, not lower, trans, unit).T,)  # transposed, C order needs no copy
+
+    solve = _mapped(one, a, [b])
+    return lambda t, y: solve(t, y)[0]
+
+
+@_factorization(primitives.cholesky)
+def cholesky_factor(a: Spec, results: Sequence[Spec]) -> Run:
+    potrf = _routine(a, "potrf")
+    factor = _mapped(lambda x: potrf(x, 1), a, results)
+
+    def run(x: Array) -> Any:
+        lower, info = factor(x)
+        bad = ~np.isfinite(lower.diagonal(0, -2, -1))  # OpenBLAS takes NaN for a positive pivot
+        return lower, np.where(bad.any(-1), bad.argmax(-1) + 1, info).astype(np.int32) if bad.any() else info
+
+    return run
+
+
+def _householder(a: Spec, results: Sequence[Spec], vectors: Vectors, reflect: Run) -> Run:
+    """A QR plan. `reflect(x)` gives the packed reflections, their scalars, and any further results."""
+    m, n = a.shape[-2:]
+    k = min(m, n)
+    inner = m if vectors == "complete" else k
+    orgqr = _routine(a, "orgqr", "ungqr")
+
+    def one(x: Array) -> tuple[Array, ...]:
+        packed, tau, *rest = reflect(x)
+        if vectors == "none":
+            return packed[:inner], *rest
+        q = np.zeros((m, inner), a.dtype, order="F")
+        q[:, :k] = packed[:, :k]
+        return orgqr(q, tau, 64 * inner, 1)[0], packed[:inner], *rest
+
+    factor, at = _mapped(one, a, results), int(vectors != "none")
+
+    def run(x: Array) -> Any:
+        parts = factor(x)
+        parts[at] = np.triu(parts[at])
+        return parts
+
+    return run
+
+
+@_factorization(primitives.qr)
+def qr_factor(a: Spec, results: Sequence[Spec], *, vectors: Vectors) -> Run:
+    geqrf = _routine(a, "geqrf")
+    return _householder(a, results, vectors, lambda x: geqrf(x, 64 * a.shape[-1])[:2])
+
+
+@_factorization(primitives.pivoted_qr)
+def pivoted_qr_factor(a: Spec, results: Sequence[Spec], *, vectors: Vectors) -> Run:
+    geqp3 = _routine(a, "geqp3")
+
+    def reflect(x: Array) -> tuple[Array, ...]:
+        packed, order, tau, *_ = geqp3(x, 66 * (a.shape[-1] + 1))
+        return packed, tau, order - 1
+
+    return _householder(a, results, vectors, reflect)
+
+
+@_factorization(primitives.full_pivot_lu)
+def full_pivot_lu_factor(a: Spec, results: Sequence[Spec]) -> Run:
+    """LAPACK's getc2 perturbs small pivots and is square only, so eliminate here, on all matrices at once."""
+    m, n = a.shape[-2:]
+
+    def run(x: Array) -> Any:
+        x = np.array(x, order="C").reshape(-1, m, n)
+        each = np.arange(len(x))
+        rows, columns = (np.tile(np.arange(size, dtype=np.int32), (len(x), 1)) for size in (m, n))
+        for step in range(min(m, n)):
+            rest = x[:, step:, step:]
+            size = abs(rest.real) + abs(rest.imag) if a.dtype.kind == "c" else abs(rest)
+            i, j = np.divmod(size.reshape(len(x), -1).argmax(1), n - step)
+            for array, other in ((x, i), (rows, i), (x.mT, j), (columns, j)):
+                array[:, step], array[each, step + other] = array[each, step + other], array[:, step].copy()
+            pivot = rest[:, :1, :1]
+            rest[:, 1:, :1] /= np.where(pivot == 0, 1, pivot)
+            rest[:, 1:, 1:] -= rest[:, 1:, :1] * rest[:, :1, 1:]
+        return [y.reshape(spec.shape) for y, spec in zip((x, rows, columns), results)]
+
+    return run
+
+
+@_factorization(primitives.eigh)
+def eigh_factor(a: Spec, results: Sequence[Spec], *, vectors: bool) -> Run:
+    evd = _routine(a, "syevd", "heevd")
+    # The default workspace is the least one, with which the reduction to tridiagonal form is not blocked.
+    lwork = _workspace(_routine(a, "syevd_lwork", "heevd_lwork")(a.shape[-1], vectors, 1)[0])
+    one = (lambda x: evd(x, 1, 1, lwork)) if vectors else (lambda x: evd(x, 0, 1, lwork)[::2])
+    return _finite_only(_mapped(one, a, results), lower=True)
+
+
+@_factorization(primitives.svd)
+def svd_factor(a: Spec, results: Sequence[Spec], *, vectors: Vectors) -> Run:
+    options = vectors != "none", vectors == "complete"
+    gesdd, gesvd = _routine(a, "gesdd"), _routine(a, "gesvd")
+    lwork = _workspace(_routine(a, "gesdd_lwork")(*a.shape[-2:], *options)[0])
+
+    def one(x: Array) -> Any:
+        parts = gesdd(x, *options, lwork)
+        if parts[-1]:  # divide and conquer fails on some matrices that the QR iteration does not
+            parts = gesvd(x, *options)
+        return parts[1::2] if vectors == "none" else parts
+
+    return _finite_only(_mapped(one, a, results))
+
+
+@_factorization(primitives.eig)
+def eig_factor(a: Spec, results: Sequence[Spec], *, vectors: bool) -> Run:
+    geev = _routine(a, "geev")
+    lwork = _workspace(_routine(a, "geev_lwork")(a.shape[-1], 0, vectors)[0])
+
+    def one(x: Array) -> tuple[Any, ...]:
+        *parts, _, v, info = geev(x, 0, vectors, lwork)
+        w = parts[0] if a.dtype.kind == "c" else parts[0] + 1j * parts[1]
+        if not vectors:
+            return w, info
+        if a.dtype.kind != "c" and not info:  # a conjugate pair comes as its real and imaginary parts
+            first, v = np.flatnonzero(w.imag > 0), v.astype(w.dtype)
+            v[:, first] += 1j * v[:, first + 1]
+            v[:, first + 1] = v[:, first].conj()
+        return w, v, info
+
+    return _finite_only(_mapped(one, a, results))

@@ -1,0 +1,136 @@
+"""Norms and condition numbers. They stay in range, and have derivative 0 at 0."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pullback as pb
+from pullback import Tensor
+from pullback.extend import as_axes, divide_tangent, multiply_tangent, real_of
+from pullback.linalg.common import (
+    ArrayLike,
+    Tangents,
+    check_option,
+    inexact,
+    largest,
+    matrices,
+    public,
+    rule_op,
+)
+from pullback.linalg.singular import singular_values
+from pullback.linalg.solvers import inverse
+
+_p_norm = rule_op("p_norm")  # (x, p, axes), which keeps the axes
+
+_MATRIX_ORDERS = ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
+
+
+@_p_norm.def_decomposition
+def _p_norm_value(x: Tensor, *, p: float, axes: tuple[int, ...]) -> Tensor:
+    size = abs(x)
+    scale = largest(size, axes) if p > 0 or not x.size else pb.min(size, axis=axes, keepdims=True)
+    scale = pb.where((scale > 0) & (scale < math.inf), scale, 1)
+    if p != 2:
+        return scale * pb.sum((size / scale) ** p, axis=axes, keepdims=True) ** (1 / p)
+    scale = pb.exp2(pb.trunc(0.99 * pb.log2(scale)))  # a power of two divides exactly, and this one is finite
+    return scale * pb.sqrt(pb.sum(pb.square(size / scale), axis=axes, keepdims=True))
+
+
+@_p_norm.def_jvp
+def _p_norm_jvp(tangents: Tangents, y: Tensor, x: Tensor, *, p: float, axes: tuple[int, ...]) -> Tensor:
+    direction = divide_tangent(x, pb.where(y == 0, math.inf, y))
+    if p != 2:
+        direction = multiply_tangent(pb.sign(direction), abs(direction) ** (p - 1))
+    return pb.sum(multiply_tangent(tangents[0], direction.conj()).real, axis=axes, keepdims=True)
+
+
+_p_norm.def_batch(lambda _, x, *, p, axes: _p_norm(x, p=p, axes=tuple(axis + 1 for axis in axes)))
+
+
+def _extreme(x: Tensor, axes: tuple[int, ...], greatest: bool) -> Tensor:
+    """The greatest or least of magnitudes. The greatest of none is 0."""
+    if greatest and any(x.shape[axis] == 0 for axis in axes):
+        return pb.sum(x, axis=axes, keepdims=True)
+    return (pb.max if greatest else pb.min)(x, axis=axes, keepdims=True)
+
+
+def _vector_norm(name: str, x: Tensor, ord: Any, axes: tuple[int, ...]) -> Tensor:
+    if isinstance(ord, str) or math.isnan(ord):
+        raise pb.ArgumentError(f"{name}: the order of a vector norm must be a number; got {ord!r}")
+    if ord == 0:
+        return pb.sum(x != 0, axis=axes, keepdims=True).astype(real_of(x.dtype))
+    if ord == 1:
+        return pb.sum(abs(x), axis=axes, keepdims=True)
+    return _extreme(abs(x), axes, ord > 0) if math.isinf(ord) else _p_norm(x, p=float(ord), axes=axes)
+
+
+def _matrix_norm(name: str, x: Tensor, ord: Any, axes: tuple[int, ...]) -> Tensor:
+    check_option(name, "the order of a matrix norm", ord, _MATRIX_ORDERS)
+    if ord == "fro":
+        return _p_norm(x, p=2.0, axes=axes)
+    if ord in ("nuc", 2, -2):
+        s = abs(singular_values(pb.moveaxis(x, axes, (-2, -1)), name=name))  # abs has derivative 0 at 0
+        value = pb.sum(s, axis=-1) if ord == "nuc" else _extreme(s, (-1,), ord > 0)
+        return value.reshape(tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)))
+    summed, compared = axes if abs(ord) == 1 else axes[::-1]
+    return _extreme(pb.sum(abs(x), axis=summed, keepdims=True), (compared,), ord > 0)
+
+
+def _dropped(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    return x if keepdims else x.reshape(tuple(size for axis, size in enumerate(x.shape) if axis not in axes))
+
+
+@public
+def vector_norm(
+    x: ArrayLike, /, *, axis: int | Sequence[int] | None = None, keepdims: bool = False, ord: float = 2
+) -> Tensor:
+    """The `ord`-norm over `axis`, by default over all axes."""
+    (x,) = inexact("vector_norm", x)
+    axes = as_axes("vector_norm", axis, x.ndim)
+    return _dropped(_vector_norm("vector_norm", x, ord, axes), axes, keepdims)
+
+
+@public
+def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
+    """The norm of each matrix. `ord` is "fro", "nuc", or plus or minus 1, 2 or infinity."""
+    x = matrices("matrix_norm", x)
+    axes = (x.ndim - 2, x.ndim - 1)
+    return _dropped(_matrix_norm("matrix_norm", x, ord, axes), axes, keepdims)
+
+
+@public
+def norm(
+    x: ArrayLike,
+    ord: float | str | None = None,
+    axis: int | Sequence[int] | None = None,
+    keepdims: bool = False,
+) -> Tensor:
+    """A vector norm over one axis or a matrix norm over two; with no `ord`, the 2-norm of the elements."""
+    (x,) = inexact("norm", x)
+    axes = as_axes("norm", axis, x.ndim)
+    if ord is not None and len(axes) not in (1, 2):
+        raise pb.ShapeError(
+            f"norm: ord={ord!r} needs one or two axes; got {axes} of {x.spec}. Use vector_norm"
+        )
+    measure = _matrix_norm if ord is not None and len(axes) == 2 else _vector_norm
+    return _dropped(measure("norm", x, 2 if ord is None else ord, axes), axes, keepdims)
+
+
+@public
+def cond(x: ArrayLike, p: float | str | None = None) -> Tensor:
+    """The condition number in the matrix norm `p`, by default 2. It is infinite for a singular matrix."""
+    check_option("cond", "p", p, (None, *_MATRIX_ORDERS))
+    x = matrices("cond", x, square=p not in (None, 2, -2))
+    if 0 in x.shape[-2:]:
+        raise pb.LinAlgError(f"cond: an empty matrix has no condition number; got {x.spec}")
+    if p in (None, 2, -2):
+        s = singular_values(x, name="cond")
+        value = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
+    else:
+        inverted = inverse(x, None)
+        singular = ~pb.all(pb.isfinite(inverted), axis=(-2, -1), keepdims=True)
+        value = matrix_norm(x, ord=p) * matrix_norm(pb.where(singular, 0, inverted), ord=p)
+        value = pb.where(singular.reshape(value.shape), math.nan, value)
+    return pb.where(pb.isnan(value) & ~pb.any(pb.isnan(x), axis=(-2, -1)), math.inf, value)

@@ -1,0 +1,132 @@
+"""The QR factorization."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import pullback as pb
+from pullback import Tensor
+from pullback.linalg import primitives
+from pullback.linalg.common import (
+    ArrayLike,
+    Tangents,
+    check_option,
+    diagonal_of,
+    eps,
+    identity,
+    largest,
+    matrices,
+    nonzero,
+    offsets,
+    public,
+    row,
+    take_columns,
+)
+from pullback.linalg.least_squares import pinv
+from pullback.linalg.solvers import substitute
+
+_VECTORS = {
+    "reduced": "reduced",
+    "economic": "reduced",
+    "complete": "complete",
+    "full": "complete",
+    "r": "none",
+}
+
+
+class QRResult(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+class PivotedQRResult(NamedTuple):
+    Q: Tensor
+    R: Tensor
+    P: Tensor
+
+
+def _rotation(c: Tensor) -> Tensor:
+    """The skew-Hermitian matrix whose difference from `c` is upper triangular with a real diagonal."""
+    side = offsets(c)
+    half = pb.where(side < 0, c, pb.where(side == 0, 0.5 * c, 0) if c.dtype.kind == "c" else 0)
+    return half - half.mH
+
+
+def _reduced_tangents(q: Tensor, r: Tensor, da: Tensor) -> tuple[Tensor, Tensor]:
+    """From da = dq r + q dr, where q^H dq is skew-Hermitian and dr is upper triangular.
+
+    The pivot of a column that depends on earlier ones is raised, to keep everything finite. The earlier
+    columns of `q`, and rows of `r`, do not feel that.
+    """
+    m, k = q.shape[-2:]
+    if not k:
+        return pb.zeros_like(q), pb.zeros_like(r)
+    square = r[..., :k]
+    sizes = largest(square, -2)
+    dependent = abs(row(diagonal_of(square.detach()))) <= 8 * eps(r) * sizes
+    raised = pb.where(dependent & (offsets(square) == 0), nonzero(largest(sizes)), pb.triu(square))
+    spread = substitute(raised, da[..., :k], lower=False, left=False)
+    within = q.mH @ spread
+    rotation = _rotation(within)
+    if m > k:
+        growth = within - rotation
+        dq, dr = spread - q @ growth, growth @ raised + rotation @ (raised - r)
+    else:
+        dq, dr = q @ rotation, q.mH @ da - rotation @ r
+    # Below a raised pivot, `dr` keeps what `q` cannot follow, so that the product q r stays right.
+    free = pb.concat([dependent, pb.ones_like(r[..., :1, k:], dtype=pb.bool)], axis=-1)
+    return dq, pb.where(free | (offsets(r) >= 0), dr, 0)
+
+
+def _complement_tangent(q: Tensor, dq1: Tensor) -> Tensor:
+    """The tangent of the columns q2 that complete the leading ones, q1.
+
+    Orthogonality fixes all but their rotation among themselves. That follows from the Householder form:
+    with e the identity, q2 = e2 + (q1 - e1) z^H and z = q21 inv(q11 - e11).
+    """
+    k = dq1.shape[-1]
+    q1, q2 = q[..., :k], q[..., k:]
+    inverse = pinv(q1[..., :k, :] - identity(q1))  # singular where a reflection was skipped
+    z = q1[..., k:, :] @ inverse
+    dz = (dq1[..., k:, :] - z @ dq1[..., :k, :]) @ inverse
+    leak = q2.mH @ dq1
+    rotation = leak @ z.mH - (dz @ q2[..., :k, :]).mH
+    return q2 @ (0.5 * (rotation - rotation.mH)) - q1 @ leak.mH
+
+
+def _qr_tangents(q: Tensor, r: Tensor, da: Tensor) -> tuple[Tensor, Tensor]:
+    k = min(da.shape[-2:])
+    if q.shape[-1] == k:
+        return _reduced_tangents(q, r, da)
+    dq, dr = _reduced_tangents(q[..., :k], r[..., :k, :], da)
+    return pb.concat([dq, _complement_tangent(q, dq)], axis=-1), pb.concat(
+        [dr, pb.zeros_like(r[..., k:, :])], axis=-2
+    )
+
+
+@primitives.qr.def_jvp
+def _qr_jvp(tangents: Tangents, results: Sequence[Tensor], a: Tensor, *, vectors: str) -> Tangents:
+    q, r = primitives.qr(a, vectors="reduced") if vectors == "none" else results
+    return _qr_tangents(q, r, tangents[0])[vectors == "none" :]
+
+
+@primitives.pivoted_qr.def_jvp
+def _pivoted_qr_jvp(tangents: Tangents, results: Sequence[Tensor], a: Tensor, *, vectors: str) -> Tangents:
+    q, r, order = primitives.pivoted_qr(a, vectors="reduced") if vectors == "none" else results
+    return *_qr_tangents(q, r, take_columns(tangents[0], order))[vectors == "none" :], None
+
+
+@public
+def qr(a: ArrayLike, mode: str = "reduced", *, pivoting: bool = False) -> Any:
+    """`(Q, R)` with `a = Q @ R`. `Q` is square if `mode` is "complete", and left out if it is "r".
+
+    With `pivoting`, the diagonal of `R` decreases and reveals the rank, and one more result `P` has the
+    order of the columns: `a[:, P] = Q @ R`.
+    """
+    check_option("qr", "mode", mode, _VECTORS)
+    op = primitives.pivoted_qr if pivoting else primitives.qr
+    results = op(matrices("qr", a), vectors=_VECTORS[mode])
+    if mode == "r":
+        return results if pivoting else results[0]
+    return PivotedQRResult(*results) if pivoting else QRResult(*results)

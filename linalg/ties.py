@@ -1,0 +1,103 @@
+"""Tied and zero values of a spectrum: masking the terms that they make infinite, and warning of the loss.
+
+Within a tie the rules do not rotate the vectors. That is exact for a loss that such a rotation leaves
+alone. Any other loss shows in the tangents or cotangents, where `watch` looks for it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pullback as pb
+from pullback import Tensor
+from pullback.extend import Failure, guard
+from pullback.linalg.common import (
+    Tangents,
+    column,
+    diagonal_of,
+    eps,
+    largest,
+    multi_rule_op,
+    nonzero,
+    offsets,
+    row,
+)
+
+# (dw, rotation, mixing, tied, scale): `dw` and `rotation` unchanged, as are their cotangents. `mixing` is
+# the tangent in the basis of the vectors. A true diagonal entry of `tied` is a value tied with a null space.
+watch = multi_rule_op("watch_ties", 1, 2, 2, 2, 2)
+
+_EXACT_OPS = {
+    "eigh": "funm_hermitian, sqrtm, logm, inv_sqrtm or spectral_projector",
+    "svd": "low_rank, polar or pinv",
+    "eig": "expm or matrix_power, or funm_hermitian for a Hermitian matrix",
+}
+
+
+def resolution(w: Tensor) -> float:
+    """The gap, relative to the largest of the values `w`, below which rounding may have split a tie.
+
+    Double precision can spare a wider margin, for the error that the matrix itself has gathered.
+    """
+    return eps(w) * (12 + 2 * math.sqrt(w.shape[-1])) * (16 if eps(w) < 1e-10 else 1)
+
+
+def gaps(w: Tensor) -> Tensor:
+    """`w[j] - w[i]` at `[i, j]`."""
+    return row(w) - column(w)
+
+
+def masked_reciprocal(x: Tensor, masked: Tensor, width: Tensor | None = None) -> Tensor:
+    """`1 / x`, and zero where `masked`. With a `width`, the Lorentzian `conj(x) / (|x|^2 + width^2)`."""
+    x = pb.where(masked, 1, x)
+    return pb.where(masked, 0, 1 / (x if width is None else x + width * (width / x.conj())))
+
+
+def degenerate(message: str) -> Failure:
+    return Failure(pb.DegenerateSpectrumWarning, message)
+
+
+def _unrecoverable(name: str) -> Failure:
+    return degenerate(
+        f"{name}: a derivative tells the members of a tied or zero part of the spectrum apart, so it may be "
+        f"wrong along directions that split the tie. For a function of the matrix use {_EXACT_OPS[name]}; "
+        "to truncate, cut between multiplets"
+    )
+
+
+@watch.def_decomposition
+def _watch_tangents(
+    dw: Tensor, rotation: Tensor, mixing: Tensor, tied: Tensor, scale: Tensor, *, name: str
+) -> tuple[Tensor, Tensor]:
+    mixed = tied & (abs(mixing) > math.sqrt(eps(dw)) * largest(mixing, (-2, -1)))
+    # Only a loss that uses the values can be a function of the matrix, so a program may drop the rest.
+    return guard(dw, pb.any(mixed, axis=-1), _unrecoverable(name)), rotation
+
+
+@watch.def_transpose(range(3))
+def _watch_cotangents(cts: Tangents, *operands: Any, name: str) -> Sequence[Tensor | None]:
+    ct_w, ct_rotation = cts
+    if ct_rotation is None:
+        return ct_w, None, None, None, None
+    tied, scale = operands[3:]
+    turn = ct_rotation.detach()
+    twist = abs(turn if name == "eig" else turn - turn.mH)  # the loss's response to a rotation of the tie
+    distinct = offsets(turn) != 0
+    if ct_w is None:
+        fault = distinct & (twist > math.sqrt(eps(turn)) * largest(turn, (-2, -1)))
+    else:
+        weights = row(ct_w.detach()) * nonzero(scale)
+        noise = math.sqrt(eps(turn)) * largest(pb.maximum(abs(turn), abs(weights)), (-2, -1))
+        weighted = abs(weights) > noise
+        # A function of the matrix can also give the values equal cotangents. The vectors' are then level too.
+        disguised = weighted & (abs(turn) > noise) & (abs(gaps(diagonal_of(turn))) <= noise)
+        fault = pb.where(
+            distinct, (abs(weights - weights.mT) > noise) | (twist > noise) | disguised, weighted
+        )
+    return ct_w, guard(ct_rotation, tied & fault, _unrecoverable(name)), None, None, None
+
+
+watch.def_infer(lambda dw, rotation, *_, name: (dw, rotation))
+watch.def_jvp(lambda tangents, *_, name: tangents[:2])

@@ -44,6 +44,8 @@ class BatchTrace(Trace):
         self.check_open()
         batched, values = tuple(map(self.owns, operands)), [self.value(x) for x in operands]
         if op.batch_rule is None and op.core_ranks is None:
+            if op.can_infer and not op.decomposition:
+                return op.pack([Batched(self, y) for y in _one_by_one(op, batched, values, params)])
             return op.require(op.decomposition, "batching")(*operands, **params)
         if op.can_infer and not op.compiled:
             op.infer([x.spec for x in operands], params)  # so that errors speak of one example
@@ -52,6 +54,16 @@ class BatchTrace(Trace):
         else:
             result = op(*views.batch_all(batched, values), **params)
         return op.pack([y.value if isinstance(y, Unbatched) else Batched(self, y) for y in op.unpack(result)])
+
+
+def _one_by_one(op: AnyOp, batched: Sequence[bool], values: Sequence[Tensor], params: Params) -> Any:
+    """The results of an op that has no batching rule, from a loop over the examples."""
+    from pullback.transforms.scan import scan
+
+    def step(_: None, rows: Sequence[Tensor | None]) -> Any:
+        return None, op.unpack(op(*(x if row is None else row for x, row in zip(values, rows)), **params))
+
+    return scan(step, None, [x if b else None for x, b in zip(values, batched)])[1]
 
 
 def vmap_flat(

@@ -1,0 +1,80 @@
+"""The memory that `checkpoint` saves in a deep network's gradient, and the time that it costs.
+
+    python benchmarks/checkpoint.py [--device cuda:0] [--rows N]
+
+Memory is measured: the peak of `tracemalloc` on the CPU, and what the pool of a new engine grew to on CUDA.
+"""
+
+import argparse
+import time
+import tracemalloc
+
+import numpy as np
+
+import pullback as pb
+
+BLOCKS, LAYERS, WIDTH = 16, 8, 64
+
+
+def block(x, w):
+    for _ in range(LAYERS):
+        x = x + 0.1 * pb.tanh(x @ w)
+    return x
+
+
+def unrolled(step):
+    def loss(ws, x):
+        for w in ws:
+            x = step(x, w)
+        return pb.sum(x * x)
+
+    return pb.grad(loss)
+
+
+def scanned(step):
+    return pb.grad(lambda ws, x: pb.sum(pb.scan(lambda x, w: (step(x, w), None), x, ws)[0] ** 2))
+
+
+def measure(f, device, arrays):
+    """The gradient, the peak bytes of its first call, and the best time of later ones."""
+    engine = pb.CpuEngine() if device == "cpu" else pb.gpu.CudaEngine.open(device)
+    args = [pb.asarray(array, device=engine) for array in arrays]
+    tracemalloc.start()
+    gradient = np.asarray(f(*args).to_device("cpu"))
+    peak = tracemalloc.get_traced_memory()[1] if device == "cpu" else engine.memory_stats().peak_reserved
+    tracemalloc.stop()
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        f(*args)
+        pb.synchronize(engine)
+        times.append(time.perf_counter() - start)
+    return gradient, peak, min(times)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rows", type=int, default=4096)
+    options = parser.parse_args()
+    rng = np.random.default_rng(0)
+    arrays = rng.normal(size=(BLOCKS, WIDTH, WIDTH)) / WIDTH**0.5, rng.normal(size=(options.rows, WIDTH))
+    variants = {
+        "eager": unrolled,
+        "jit": lambda step: pb.jit(unrolled(step)),
+        "jit of scan": lambda step: pb.jit(scanned(step)),
+    }
+    print(f"{BLOCKS} blocks of {LAYERS} layers, {options.rows} x {WIDTH} float64, on {options.device}")
+    print(f"{'':12} {'plain MB':>9} {'ms':>8} {'checkpoint MB':>14} {'ms':>8}")
+    for name, variant in variants.items():
+        plain, saving = (
+            measure(variant(step), options.device, arrays) for step in (block, pb.checkpoint(block))
+        )
+        np.testing.assert_allclose(saving[0], plain[0], atol=1e-9 * np.abs(plain[0]).max())
+        print(
+            f"{name:12} {plain[1] / 1e6:9.0f} {plain[2] * 1e3:8.1f} {saving[1] / 1e6:14.0f} {saving[2] * 1e3:8.1f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -24,7 +24,7 @@ class Tiling(NamedTuple):
     grid: tuple[int, int]  # blocks along the columns, and along the rows
     looping: bool  # whether a block takes several tiles of a row; if not, values stay in registers
     rows_first: bool = False  # whether neighbouring threads take neighbouring rows
-    residents: int = 1  # blocks that must fit a multiprocessor at once, which caps the registers
+    residents: int = 0  # if set, blocks that must fit a multiprocessor at once, which caps the registers
 
     @property
     def threads(self) -> int:

@@ -75,7 +75,7 @@ def run_length(box: dict[Axis, int], tensor: int) -> int:
 
 
 def choose_box(axes: Sequence[Axis], weights: Sequence[float], capacity: int) -> dict[Axis, int]:
-    """A width for each axis, such that the box holds long runs of each tensor, in proportion to its weight."""
+    """A width for each axis, such that the box holds a run of each tensor in proportion to its weight."""
     box = dict.fromkeys(axes, 1)
     orders = {tensor: in_memory_order(axes, tensor) for tensor in range(len(weights))}
 

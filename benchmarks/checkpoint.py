@@ -65,15 +65,14 @@ def main():
         "jit of scan": lambda step: pb.jit(scanned(step)),
     }
     print(f"{BLOCKS} blocks of {LAYERS} layers, {options.rows} x {WIDTH} float64, on {options.device}")
-    print(f"{'':12} {'plain MB':>9} {'ms':>8} {'checkpoint MB':>14} {'ms':>8}")
+    print(f"{'':12} {'plain MB':>14} {'ms':>8} {'checkpoint MB':>14} {'ms':>8}")
     for name, variant in variants.items():
         plain, saving = (
             measure(variant(step), options.device, arrays) for step in (block, pb.checkpoint(block))
         )
         np.testing.assert_allclose(saving[0], plain[0], atol=1e-9 * np.abs(plain[0]).max())
-        print(
-            f"{name:12} {plain[1] / 1e6:9.0f} {plain[2] * 1e3:8.1f} {saving[1] / 1e6:14.0f} {saving[2] * 1e3:8.1f}"
-        )
+        cells = (f"{peak / 1e6:14.0f} {seconds * 1e3:8.1f}" for _, peak, seconds in (plain, saving))
+        print(f"{name:12}", *cells)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def _load(entry: EntryPoint) -> bool:
 
 
 def discover() -> None:
-    """Register every installed family. One whose package is still importing is registered when first needed."""
+    """Register every installed family. One whose package is still importing waits until it is needed."""
     if not _declared():
         return
     from importlib.metadata import entry_points

@@ -150,7 +150,7 @@ class Registry:
         self._rows: list[tuple[str, str, BackendKind, Sequence[DType], str, str]] = []
         self._openers: dict[BackendKind, Callable[[int], Engine]] = {}
         self._lock = threading.Lock()
-        self.catch_up: Callable[[], None] = lambda: None  # registers families that were still importing
+        self.catch_up: Callable[[], None] = lambda: None  # takes families that were still importing
 
     def register(self, family: Family) -> None:
         """Take all of `family`, or raise `RegistryError` and take none of it."""

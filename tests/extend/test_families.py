@@ -145,9 +145,9 @@ def test_the_capability_table_lists_them(families):
 def test_a_missing_rule_is_an_error_that_names_it(ops, device):
     x = pb.asarray(1.0)
     for differentiate in (pb.grad, pb.jacfwd, lambda f: pb.grad(pb.jit(f))):
-        with pytest.raises(pb.MissingRuleError, match="partial.no_rules has no jvp"):
+        with pytest.raises(pb.MissingRuleError, match=r"partial\.no_rules has no jvp"):
             differentiate(ops["no_rules"])(x)
-    with pytest.raises(pb.MissingRuleError, match="partial.no_rules has no transpose rule"):
+    with pytest.raises(pb.MissingRuleError, match=r"partial\.no_rules has no transpose rule"):
         pb.grad(ops["nonlinear"])(x)
     stray = Primitive("stray")
     stray.def_infer(lambda x: x)
@@ -214,7 +214,7 @@ def test_the_conformance_check_finds_wrong_values_and_untested_ops(families):
     good = families[0]
     with pytest.raises(AssertionError, match="in matches_reference"):
         check_family(good, cases(good.ops, lambda x: x**3 + 1e-9))
-    with pytest.raises(AssertionError, match="no case reaches outside.vjp"):
+    with pytest.raises(AssertionError, match=r"no case reaches outside\.vjp"):
         check_family(good, cases(good.ops[1:]))
 
 

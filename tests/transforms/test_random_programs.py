@@ -148,7 +148,8 @@ def inner(xs, ys):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_every_way_to_run_a_program_agrees(seed, device):
+def test_every_way_to_run_a_program_agrees(seed, device, monkeypatch):
+    monkeypatch.setenv("PULLBACK_CPU_COMPILE", "always")  # small programs would be interpreted
     builder = Builder(seed)
     print(f"shapes {builder.shapes}, {builder.dtype}\n{builder.source}")
     tolerance = 3000 * float(np.finfo(builder.dtype).eps)

@@ -2,10 +2,12 @@
 
 __version__ = "0.1.0"
 
+import types as _types
+
 # The array namespace comes first: `Tensor`'s methods refer to it while it loads.
 from pullback import arrays as _arrays  # isort: skip
 from pullback import errors as _errors
-from pullback import extend, gpu, nn, special, tree
+from pullback import extend, gpu, interop, nn, optimize, special, tree
 from pullback.arrays import *
 from pullback.core.devices import default_device, synchronize
 from pullback.core.discovery import discover as _discover
@@ -30,6 +32,7 @@ from pullback.core.program import Program
 from pullback.core.registry import capabilities
 from pullback.core.tensor import Tensor
 from pullback.cpu.engine import CpuEngine
+from pullback.debug import debug_nans
 from pullback.einsum import einsum
 from pullback.einsum import family as _einsum
 from pullback.errors import *
@@ -49,7 +52,7 @@ from pullback.transforms.linearize import linearize
 from pullback.transforms.reverse import grad, no_grad, value_and_grad, vjp
 from pullback.transforms.scan import scan
 
-from pullback import linalg  # isort: skip  # written with the names above
+from pullback import fft, linalg  # isort: skip  # written with the names above
 
 __all__ = [
     "BackendKind",
@@ -64,10 +67,12 @@ __all__ = [
     "cond",
     "custom_jvp",
     "custom_vjp",
+    "debug_nans",
     "default_device",
     "einsum",
     "extend",
     "fixed_point",
+    "fft",
     "float32",
     "float64",
     "fori_loop",
@@ -79,6 +84,7 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "interop",
     "jacfwd",
     "jacrev",
     "jit",
@@ -89,6 +95,7 @@ __all__ = [
     "nn",
     "no_grad",
     "on_error",
+    "optimize",
     "prepare",
     "scan",
     "special",
@@ -106,10 +113,12 @@ __all__ = [
 __all__ += _arrays.__all__
 __all__ += _errors.__all__
 
+scipy = _types.SimpleNamespace(linalg=linalg, special=special)  # where autoray looks for SciPy's names
+
 _cpu = CpuEngine()
 extend.registry.add_backend(BackendKind.CPU, lambda index: _cpu)
 extend.registry.add_backend(BackendKind.CUDA, extend.lazy("pullback.gpu.engine:open_device"))
 _implement_core(_core)
-for _family in (_core, _nn, _special, _einsum, linalg.family):
+for _family in (_core, _nn, _special, _einsum, linalg.family, fft.family):
     extend.register(_family)
 _discover()  # last, since the families that it loads import this module

@@ -1,0 +1,41 @@
+"""Discrete Fourier transforms, as in `numpy.fft` and the Array API: SciPy on the CPU, cuFFT on CUDA."""
+
+from pullback.fft.frequencies import fftfreq, fftshift, ifftshift, rfftfreq
+from pullback.fft.ops import family as family
+from pullback.fft.transforms import (
+    fft,
+    fft2,
+    fftn,
+    hfft,
+    ifft,
+    ifft2,
+    ifftn,
+    ihfft,
+    irfft,
+    irfft2,
+    irfftn,
+    rfft,
+    rfft2,
+    rfftn,
+)
+
+__all__ = [
+    "fft",
+    "fft2",
+    "fftfreq",
+    "fftn",
+    "fftshift",
+    "hfft",
+    "ifft",
+    "ifft2",
+    "ifftn",
+    "ifftshift",
+    "ihfft",
+    "irfft",
+    "irfft2",
+    "irfftn",
+    "rfft",
+    "rfft2",
+    "rfftfreq",
+    "rfftn",
+]

@@ -148,8 +148,8 @@ def flat_or_along(name: str, x: ArrayLike, axis: int | None) -> tuple[Tensor, in
 
 def take(
     x: ArrayLike,
-    indices: ArrayLike,
     /,
+    indices: ArrayLike,
     axis: int | None = None,
     *,
     mode: Literal["raise", "wrap", "clip"] = "raise",
@@ -173,7 +173,7 @@ def take(
         return getitem(x, (*[slice(None)] * axis, index if isinstance(index, Tensor) else indices), "take")
 
 
-def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Tensor:
+def take_along_axis(x: ArrayLike, /, indices: ArrayLike, axis: int | None = -1) -> Tensor:
     """From each line of `x` along `axis`, the elements that the same line of `indices` names."""
     name = "take_along_axis"
     x, axis = flat_or_along(name, x, axis)

@@ -11,7 +11,7 @@ import numpy as np
 from pullback.arrays.promotion import convert
 from pullback.core import dtypes as dt
 from pullback.core.devices import common_engine, resolve
-from pullback.core.eager import EAGER
+from pullback.core.eager import EAGER, is_eager
 from pullback.core.failure import Failure, user_line
 from pullback.core.spec import Spec, broadcast_shapes
 from pullback.core.state import setting
@@ -100,13 +100,20 @@ def out_of_range(name: str, axis: int, size: int) -> Failure:
     return Failure(IndexingError, f"{name}: index {{detail}} is out of range for axis {axis} of size {size}")
 
 
+def _are_plain(indices: dt.Array, size: int) -> bool:
+    return not indices.size or bool(indices.min() >= 0 and indices.max() < size)
+
+
 def counted_from_front(indices: Indices, size: int, failure: Failure) -> tuple[Tensor, list[Check]]:
     """int64 indices into an axis of `size`, and the check that is still owed if they are not on the host."""
     if not isinstance(indices, Tensor):
-        if (bad := (indices < -size) | (indices >= size)).any():
-            failure.report(int(indices[bad][0]))
-        indices = indices.astype(dt.int64)
-        return as_tensor(np.where(indices < 0, indices + size, indices)), []
+        if not _are_plain(indices, size):
+            if (bad := (indices < -size) | (indices >= size)).any():
+                failure.report(int(indices[bad][0]))
+            indices = indices.astype(dt.int64) % size
+        return as_tensor(indices.astype(dt.int64, copy=False)), []
+    if is_eager([indices]) and isinstance(indices.data, np.ndarray) and _are_plain(indices.data, size):
+        return convert(indices, dt.int64), []
     if indices.size and not size:
         raise IndexingError(failure.message.replace("index {detail}", "every index"))
     given = convert(indices, dt.int64)
@@ -197,7 +204,7 @@ class Selection:
             return range(size)[part]
         except TracerError:
             raise TracerError(
-                f"{user_line()}: the bounds of a slice fix the shape of the result, so they cannot be traced; "
+                f"{user_line()}: the bounds of a slice fix the shape of the result, so cannot be traced; "
                 "use pb.dynamic_slice or pb.dynamic_update_slice, or make them static"
             ) from None
         except TypeError:

@@ -38,6 +38,12 @@ def coordinate(shape: Shape, axis: int) -> Tensor:
     return views.reshaped(views.iota(size=shape[axis]), resized((1,) * len(shape), axis, shape[axis]))
 
 
+def flat_position(shape: Shape, strides: Shape) -> Tensor:
+    """Each element's coordinates times `strides`, summed, in a form that broadcasts to `shape`."""
+    terms = (coordinate(shape, axis) * strides[axis] for axis, size in enumerate(shape) if size != 1)
+    return sum(terms, views.literal(0, int64))
+
+
 def span(x: Tensor, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
     """The elements of `x` at `range(start, stop, step)` along `axis`."""
     if range(start, stop, step) == range(x.shape[axis]):
@@ -152,10 +158,9 @@ _FUSED_PARTS = 4  # each element of the result looks into every part
 
 
 @core.decompose(concatenate, BackendKind.CUDA)
-def _concatenate_fused(*xs: Tensor, axis: int) -> Tensor:
+def _concatenate_fused(*xs: Tensor, axis: int) -> Any:
     if len(xs) > _FUSED_PARTS:
-        size = -(-len(xs) // _FUSED_PARTS)
-        xs = tuple(concatenate(*xs[i : i + size], axis=axis) for i in range(0, len(xs), size))
+        return NotImplemented
     shape = _concatenate_infer(*(x.spec for x in xs), axis=axis).shape
     result = views.literal(0, xs[0].dtype)
     for x, starts in zip(xs, _starts(xs, axis)):

@@ -16,7 +16,7 @@ from pullback.ops.assemble import along_axis, concatenate, resized, span
 from pullback.ops.elementwise import add_tangents
 
 
-def _widened(dtype: dt.DType) -> dt.DType:
+def widened(dtype: dt.DType) -> dt.DType:
     """The dtype to accumulate in: a running total in single precision drifts."""
     return dt.as_dtype(np.promote_types(dtype, dt.float64)) if dtype.kind in "fc" else dtype
 
@@ -27,7 +27,7 @@ def _cumulative(name: str, ufunc: np.ufunc) -> Primitive:
 
     @core.implement(op, BackendKind.CPU)
     def plan(x: Spec, *, axis: int, reverse: bool) -> Rule:
-        order, wide = (*[slice(None)] * axis, slice(None, None, -1 if reverse else 1)), _widened(x.dtype)
+        order, wide = (*[slice(None)] * axis, slice(None, None, -1 if reverse else 1)), widened(x.dtype)
         return lambda a: ufunc.accumulate(a[order], axis, wide)[order].astype(x.dtype, copy=False)
 
     return op
@@ -74,7 +74,7 @@ def _recurrence_transpose(ct: Tensor, a: Tensor, b: Spec, *, axis: int, reverse:
 
 @core.implement(recurrence, BackendKind.CPU)
 def _recurrence_plan(a: Spec, b: Spec, *, axis: int, reverse: bool) -> Rule:
-    step, wide, times = -1 if reverse else 1, _widened(b.dtype), scalar.zmul.numpy
+    step, wide, times = -1 if reverse else 1, widened(b.dtype), scalar.zmul.numpy
 
     def solve(a: dt.Array, h: dt.Array) -> None:
         """In place, by cyclic reduction: the odd terms obey a recurrence of half the length."""

@@ -6,6 +6,7 @@ clamped into range; the public functions guard them. `unique` promises that no e
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +20,8 @@ from pullback.core.spec import Shape, Spec, broadcast_shapes, dense_strides
 from pullback.core.tensor import Tensor
 from pullback.errors import DTypeError, ShapeError
 from pullback.ops import core, scalar, views
-from pullback.ops.assemble import concatenate, coordinate, resized, span
+from pullback.ops.assemble import concatenate, coordinate, flat_position, resized, span
+from pullback.ops.cumulative import widened
 
 gather = core.add(Primitive("gather"))  # (x, index, axis, unique)
 
@@ -77,14 +79,11 @@ def _gather_plan(x: Spec, index: Spec, *, axis: int, unique: bool) -> Rule:
 
 
 @core.decompose(gather, BackendKind.CUDA)
-def _gather_fused(x: Tensor, index: Tensor, *, axis: int, unique: bool) -> Tensor:
+def gather_by_lookup(x: Tensor, index: Tensor, *, axis: int, unique: bool) -> Tensor:
     strides = dense_strides(x.shape)
     first, last = (views.literal(bound, dt.int64) for bound in (0, x.shape[axis] - 1))
-    position = scalar.minimum(scalar.maximum(index, first), last) * strides[axis]
-    for a, size in enumerate(x.shape):
-        if a != axis and size > 1:
-            position = position + coordinate(x.shape, a) * strides[a]
-    return views.lookup(x, position)
+    along = scalar.minimum(scalar.maximum(index, first), last) * strides[axis]
+    return views.lookup(x, along + flat_position(resized(x.shape, axis, 1), strides))
 
 
 class Scatter(Primitive):
@@ -144,17 +143,23 @@ scatter_add.def_transpose(range(1, 3))(
 _SHORT_SUM = 128  # terms whose running sum keeps single precision
 
 
-def _wide_sum(index: Tensor, x: Tensor, updates: Tensor, *, axis: int, unique: bool) -> Any:
-    """Adds in double precision where many single-precision updates may meet."""
+def _in_wider_dtype(
+    op: Scatter, backend: BackendKind, index: Tensor, x: Tensor, updates: Tensor, *, axis: int, unique: bool
+) -> Any:
+    """Long sums in single precision drift, and CUDA has no atomics below 4 bytes."""
     terms = math.prod(size for a, size in enumerate(updates.shape) if a == axis or x.shape[a] == 1)
-    if unique or terms <= _SHORT_SUM or dt.real_of(x.dtype) is not dt.float32:
+    if not unique and op is scatter_add and dt.real_of(x.dtype) is dt.float32 and terms > _SHORT_SUM:
+        wide = widened(x.dtype)
+    elif not unique and backend is BackendKind.CUDA and x.dtype.itemsize < 4:
+        wide = dt.int64 if x.dtype is dt.bool_ and terms >= 2**31 else dt.int32
+    else:
         return NotImplemented
-    wide = np.promote_types(x.dtype, dt.float64)
-    return scatter_add(index, x.astype(wide), updates.astype(wide), axis=axis, unique=False).astype(x.dtype)
+    return op(index, x.astype(wide), updates.astype(wide), axis=axis, unique=False).astype(x.dtype)
 
 
-for _backend in BackendKind:
-    core.decompose(scatter_add, _backend, _wide_sum)
+core.decompose(scatter_add, BackendKind.CPU, functools.partial(_in_wider_dtype, scatter_add, BackendKind.CPU))
+for _op in (scatter_add, scatter_min, scatter_max):
+    core.decompose(_op, BackendKind.CUDA, functools.partial(_in_wider_dtype, _op, BackendKind.CUDA))
 
 
 def _last_writers(index: Tensor, size: int, axis: int) -> Tensor:

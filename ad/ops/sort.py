@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +28,14 @@ argsort.def_infer(lambda x, *, axis: x.with_dtype(dt.int64))
 @core.implement(argsort, CPU)
 def _argsort_plan(x: Spec, *, axis: int) -> Rule:
     return lambda a: a.argsort(axis, "stable")
+
+
+@core.decompose(argsort, CUDA)
+def _along_rows(x: Tensor, *, axis: int) -> Any:
+    if math.prod(x.shape[axis + 1 :]) == 1:
+        return NotImplemented
+    swap = [*range(axis), x.ndim - 1, *range(axis + 1, x.ndim - 1), axis]
+    return views.transposed(argsort(views.transposed(x, swap), axis=x.ndim - 1), swap)
 
 
 def _permuted(values: Tensor, keys: Tensor, axis: int) -> Tensor:

@@ -3,19 +3,19 @@
 from pullback.compiler.region import fused
 from pullback.core.engine import BackendKind
 from pullback.core.registry import Family, lazy
+from pullback.ops import assemble, gather, views
 from pullback.ops import control as _control
 from pullback.ops import cumulative as _cumulative
-from pullback.ops import gather, views
 from pullback.ops import sort as _sort
 from pullback.ops.contract import contract_op
 
 _PLANS = {
+    assemble.concatenate: "concatenate:plan",
     _cumulative.cumulative_sum: "cumulative:plan_sum",
     _cumulative.cumulative_prod: "cumulative:plan_product",
     _cumulative.recurrence: "cumulative:plan_recurrence",
     gather.scatter_set: "scatter:plan_set",
     gather.scatter_add: "scatter:plan_add",
-    gather.scatter_multiply: "scatter:plan_multiply",
     gather.scatter_min: "scatter:plan_min",
     gather.scatter_max: "scatter:plan_max",
     _sort.argsort: "sort:plan_argsort",

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import pullback as pb
-from pullback.arrays.indexing import At
 from pullback.core.dtypes import ALL, ORDERED
 from pullback.testing import Case, assert_close, check_grads, fixed, normal, to_numpy
 
@@ -37,7 +36,7 @@ def read(name, index, *samples, **more):
 
 def write(method, name, index, *samples, **more):
     return Case(
-        lambda x, values, *arrays: getattr(At(x)[index(*arrays)], method)(values),
+        lambda x, values, *arrays: getattr(x.at[index(*arrays)], method)(values),
         *samples,
         reference=lambda x, values, *arrays: updated(method, x, index(*arrays), values),
         name=f"{method}-{name}",
@@ -166,7 +165,7 @@ def test_any_index_matches_numpy(method, device):
             assert_close(pb.asarray(a)[ours], expected)
         else:
             values = np.asarray(rng.standard_normal(() if scalar else expected.shape))
-            result = getattr(At(pb.asarray(a))[ours], method)(pb.asarray(values))
+            result = getattr(pb.asarray(a).at[ours], method)(pb.asarray(values))
             assert_close(result, updated(method, a, index, values))
 
     check()
@@ -176,7 +175,7 @@ def test_only_the_last_write_wins_and_gets_gradient(device):
     rng = np.random.default_rng(0)
     index, values = rng.integers(0, 7, 50_000), rng.standard_normal(50_000)
     last = np.array([np.flatnonzero(index == place)[-1] for place in range(7)])
-    result, pull = pb.vjp(lambda x, v: At(x)[pb.asarray(index)].set(v), pb.zeros(8), pb.asarray(values))
+    result, pull = pb.vjp(lambda x, v: x.at[pb.asarray(index)].set(v), pb.zeros(8), pb.asarray(values))
     assert result.tolist() == [*values[last], 0]
     dx, dv = pull(pb.ones(8))
     assert dx.tolist() == [0] * 7 + [1]
@@ -191,18 +190,18 @@ def test_many_single_precision_duplicates_do_not_drift(device):
 
 def test_multiply_has_exact_derivatives_at_zeros(device):
     x, values = pb.asarray([2.0, 0.0, 3.0]), pb.asarray([0.0, 5.0, 0.0, 7.0, 4.0, 0.0])
-    check_grads(lambda x, v: At(x)[[0, 1, 0, 2, 0, 2]].multiply(v), (x, values))
+    check_grads(lambda x, v: x.at[[0, 1, 0, 2, 0, 2]].multiply(v), (x, values))
 
 
 def test_ties_of_max_share_equally(device):
-    f = lambda x, v: pb.sum(At(x)[[0, 0, 0, 1]].max(v))  # noqa: E731
+    f = lambda x, v: pb.sum(x.at[[0, 0, 0, 1]].max(v))  # noqa: E731
     dx, dv = pb.grad(f, (0, 1))(pb.asarray([2.0, 1.0]), pb.asarray([2.0, 1.0, 2.0, 0.0]))
     assert_close((dx, dv), (np.array([1 / 3, 1]), np.array([1 / 3, 0, 1 / 3, 0])))
 
 
 @pytest.mark.parametrize("method", ["min", "max"])
 def test_nan_wins_an_extreme(method, device):
-    result = getattr(At(pb.asarray([1.0, np.nan, 2.0]))[[0, 0, 1]], method)([np.nan, 5.0, 3.0])
+    result = getattr(pb.asarray([1.0, np.nan, 2.0]).at[[0, 0, 1]], method)([np.nan, 5.0, 3.0])
     np.testing.assert_array_equal(to_numpy(result), [np.nan, np.nan, 2])
 
 
@@ -210,8 +209,8 @@ USES = {
     "read": lambda x, i: x[1, i],
     "take": lambda x, i: pb.take(x, i, axis=1),
     "along": lambda x, i: pb.take_along_axis(x, i[None]),
-    "set": lambda x, i: At(x)[:, i].set(1.0),
-    "add": lambda x, i: At(x)[0, i].add(1.0),
+    "set": lambda x, i: x.at[:, i].set(1.0),
+    "add": lambda x, i: x.at[0, i].add(1.0),
     "grad": pb.grad(lambda x, i: pb.sum(x[:, i])),
     "vmap": pb.vmap(lambda x, i: x[i]),
 }
@@ -256,14 +255,14 @@ def test_a_malformed_index_raises(index, error, message, device):
 
 def test_values_must_fit(device):
     with pytest.raises(pb.ShapeError, match="do not broadcast"):
-        At(pb.ones(4))[[0, 1]].set(pb.ones(3))
+        pb.ones(4).at[[0, 1]].set(pb.ones(3))
     with pytest.raises(pb.DTypeError, match="do not fit"):
-        At(pb.ones(4))[0].set(1j)
+        pb.ones(4).at[0].set(1j)
     with pytest.raises(pb.DTypeError, match="do not fit"):
-        At(pb.ones(4, pb.int32))[0].add(0.5)
-    assert At(pb.ones(2, pb.int32))[0].set(2.7).tolist() == [2, 1]
-    assert At(pb.ones(2, pb.float32))[0].add(pb.asarray(2.0)).dtype == pb.float32
-    assert At(pb.ones(()))[...].set(3).device is pb.ones(()).device
+        pb.ones(4, pb.int32).at[0].add(0.5)
+    assert pb.ones(2, pb.int32).at[0].set(2.7).tolist() == [2, 1]
+    assert pb.ones(2, pb.float32).at[0].add(pb.asarray(2.0)).dtype == pb.float32
+    assert pb.ones(()).at[...].set(3).device is pb.ones(()).device
 
 
 def test_masks_work_under_eager_differentiation_but_not_under_jit(device):
@@ -272,7 +271,7 @@ def test_masks_work_under_eager_differentiation_but_not_under_jit(device):
     for transform in (pb.jit, lambda f: lambda x: pb.vmap(f)(x[None])):
         with pytest.raises(pb.TracerError, match=r"test_index.py:\d+.*pb.where"):
             transform(f)(x)
-    assert pb.jit(lambda x: At(x)[x < 0].set(0))(x).tolist() == [1, 0, 3]
+    assert pb.jit(lambda x: x.at[x < 0].set(0))(x).tolist() == [1, 0, 3]
     captured = x > 0
     assert pb.jit(lambda x: x[captured])(x).tolist() == [1, 3]
     with pytest.raises(pb.TracerError, match="dynamic_slice"):

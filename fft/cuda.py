@@ -1,0 +1,82 @@
+"""The transforms through cuFFT. Their axes are adjacent, and only a complex one has any after them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Hashable
+
+from pullback.extend import Spec, real_of
+from pullback.fft.ops import Axes
+from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source, scratch_layout
+
+SOURCE = cuda_source(__file__, "hermitian.cu")
+_FORWARD, _INVERSE = -1, 1
+_TYPES = {"c2c": (0x29, 0x69), "r2c": (0x2A, 0x6A), "c2r": (0x2C, 0x6C)}  # cufftType, single and double
+
+
+class Plan:
+    """A cuFFT plan, which lives as long as a step uses it. Its work area is that step's scratch."""
+
+    def __init__(self, engine: CudaEngine, cufft_type: int, sizes: Axes, outer: int, inner: int) -> None:
+        self._api = api = engine.cufft
+        self._handle = handle = api.create()
+        engine.release_with(self, functools.partial(api.destroy, handle))
+        api.set_auto_allocation(handle, 0)
+        layout = (list(sizes), inner, 1) if inner > 1 else (0, 1, 0)  # null asks for the dense layout
+        self.scratch: int = api.make_plan_many64(
+            handle, len(sizes), list(sizes), *layout, *layout, cufft_type, outer * inner
+        )
+        api.set_stream(handle, engine.stream)
+
+    def run(self, source: int, result: int, scratch: int, direction: int) -> None:
+        if self.scratch:
+            self._api.set_work_area(self._handle, scratch)
+        self._api.xt_exec(self._handle, source, result, direction)
+
+
+def _shared_plan(engine: CudaEngine, kind: str, x: Spec, axes: Axes, size: int | None = None) -> Plan:
+    """Steps share equal plans. The caches that hold steps are bounded, and so this one is."""
+    plans: weakref.WeakValueDictionary[Hashable, Plan] = engine.resource(Plan, weakref.WeakValueDictionary)
+    sizes = (*x.shape[axes[0] : axes[-1]], size or x.shape[axes[-1]])
+    cufft_type = _TYPES[kind][real_of(x.dtype).itemsize == 8]
+    key = (cufft_type, sizes, math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :]))
+    return plans.get(key) or plans.setdefault(key, Plan(engine, *key))
+
+
+def _step(kind: str, plan: Plan, axes: Axes, direction: int) -> Step:
+    def run(source: int, result: int, scratch: int) -> None:
+        plan.run(source, result, scratch, direction)
+
+    return Step(run, f"cufft {kind}", plan.scratch, launches=len(axes))
+
+
+def plan_c2c(engine: CudaEngine, x: Spec, *, axes: Axes, inverse: bool) -> Step:
+    return _step("c2c", _shared_plan(engine, "c2c", x, axes), axes, _INVERSE if inverse else _FORWARD)
+
+
+def plan_r2c(engine: CudaEngine, x: Spec, *, axes: Axes) -> Step:
+    return _step("r2c", _shared_plan(engine, "r2c", x, axes), axes, _FORWARD)
+
+
+@catalogue.entry(
+    "fft.hermitian_copy", samples=[(Spec((4, 3), t), (0, 1), 4) for t in ("complex64", "complex128")]
+)
+def hermitian_copy(x: Spec, axes: Axes, size: int) -> Launch:
+    """Copies half spectra, without the parts that no real signal has."""
+    planes, rows = (1, 1, *x.shape[axes[0] : axes[-1]])[-2:]
+    name = f"hermitian_copy<{ctype(x.dtype)}, {'unsigned' if x.size < 2**31 else 'pb::i64'}>"
+    return Launch(SOURCE, name, min(-(-x.size // 256), 1 << 14), 256, (..., ..., x.size, planes, rows, size))
+
+
+def plan_c2r(engine: CudaEngine, x: Spec, *, axes: Axes, size: int) -> Step:
+    """cuFFT overwrites the input of this transform, so it gets a copy."""
+    plan, copy = _shared_plan(engine, "c2r", x, axes, size), engine.bind(hermitian_copy(x, axes, size))
+    (work, spectrum), total = scratch_layout(plan.scratch, x.nbytes)
+
+    def run(source: int, result: int, scratch: int) -> None:
+        copy(source, scratch + spectrum)
+        plan.run(scratch + spectrum, result, scratch + work, _INVERSE)
+
+    return Step(run, "hermitian copy, cufft c2r", total, launches=len(axes) + 1)

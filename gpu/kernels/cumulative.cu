@@ -1,0 +1,110 @@
+// Scans along the middle axis of (outer, length, inner). A team of lanes walks through one chunk of a line.
+// A long line takes two passes: the first finds the total of each chunk, and the second starts from their
+// scan. The order of operations is fixed, so the result is the same in every run.
+using namespace pb;
+
+constexpr int ITEMS = 4;
+
+// What a total is kept in: integers wrap alike at any width, and single precision would drift.
+template <class T> struct WideOf { using type = u64; };
+template <> struct WideOf<float> { using type = double; };
+template <> struct WideOf<double> { using type = double; };
+template <class T> struct WideOf<Complex<T>> { using type = complex128; };
+template <class T> using Wide = typename WideOf<T>::type;
+
+// A monoid has `identity`, `then`, `load` from up to two operands, and `value`.
+template <class W> struct Sum {
+  W total;
+  static Sum identity() { return {-W(0)}; }  // adding to -0.0 keeps either zero
+  template <class T> static Sum load(const T* x, const T*, i64 i) { return {W(x[i])}; }
+  Sum then(Sum next) const { return {total + next.total}; }
+  W value() const { return total; }
+};
+
+inline double scaled(double x, int power) { return scalbn(x, power); }
+inline complex128 scaled(complex128 z, int power) { return {scalbn(z.re, power), scalbn(z.im, power)}; }
+
+// The exponent is kept apart: a stretch of factors may overflow although no running product does.
+template <class W> struct Product {
+  W fraction;
+  i64 exponent;
+  static Product identity() { return {W(1), 0}; }
+  static Product balanced(W fraction, i64 exponent) {
+    double size = fmax(fabs(real(fraction)), fabs(imag(fraction)));
+    if ((size > 0x1p-400 && size < 0x1p400) || size == 0 || !isfinite(size)) return {fraction, exponent};
+    int power = ilogb(size);
+    return {scaled(fraction, -power), exponent + power};
+  }
+  template <class T> static Product load(const T* x, const T*, i64 i) { return balanced(W(x[i]), 0); }
+  Product then(Product next) const { return balanced(fraction * next.fraction, exponent + next.exponent); }
+  W value() const { return exponent ? scaled(fraction, int(min(max(exponent, -4000ll), 4000ll))) : fraction; }
+};
+template <> struct Product<u64> {
+  u64 total;
+  static Product identity() { return {1}; }
+  template <class T> static Product load(const T* x, const T*, i64 i) { return {u64(x[i])}; }
+  Product then(Product next) const { return {total * next.total}; }
+  u64 value() const { return total; }
+};
+
+// The map from h to factor * h + term, in which zero times anything is zero.
+template <class W> struct Affine {
+  W factor, term;
+  static W times(W a, W b) { return a == W(0) || b == W(0) ? W(0) : a * b; }
+  static Affine identity() { return {W(1), W(0)}; }
+  template <class T> static Affine load(const T* a, const T* b, i64 i) { return {W(a[i]), W(b[i])}; }
+  Affine then(Affine next) const { return {times(factor, next.factor), times(term, next.factor) + next.term}; }
+  W value() const { return term; }
+};
+
+template <class M> M from_lane(M m, int lane, int team) {
+  int words[sizeof(M) / 4];
+  memcpy(words, &m, sizeof m);
+#pragma unroll
+  for (int& word : words) word = shuffle(word, lane, team);
+  memcpy(&m, words, sizeof m);
+  return m;
+}
+
+// With T = M, it scans totals. Without a `result`, it writes each chunk's total; with one, it reads the
+// scanned `totals`, if there are several chunks.
+template <class M, class T, bool OF_TOTALS>
+__global__ __launch_bounds__(256) void scan(const T* a, const T* b, T* result, M* totals, i64 teams, int team,
+                                            i64 length, i64 inner, i64 chunk, i64 chunks, bool reverse) {
+  const int lane = threadIdx.x & (team - 1);
+  const i64 id = thread_index() >> (__ffs(team) - 1), group = inner == 1 ? id : id / inner;
+  const i64 outer = chunks == 1 ? group : group / chunks, start = (group - outer * chunks) * chunk;
+  const i64 size = id < teams ? min(chunk, length - start) : 0, step = reverse ? -inner : inner;
+  const i64 first = (outer * length + (reverse ? length - 1 - start : start)) * inner + (id - group * inner);
+  M carry = result && start && size ? totals[id - inner] : M::identity();
+  for (i64 done = 0; done < chunk; done += team * ITEMS) {  // as often in every lane of the warp
+    const i64 mine = done + lane * ITEMS;
+    M items[ITEMS];
+#pragma unroll
+    for (int j = 0; j < ITEMS; ++j) {
+      if (mine + j >= size) items[j] = M::identity();
+      else if constexpr (OF_TOTALS) items[j] = a[first + (mine + j) * step];
+      else items[j] = M::load(a, b, first + (mine + j) * step);
+    }
+#pragma unroll
+    for (int j = 1; j < ITEMS; ++j) items[j] = items[j - 1].then(items[j]);
+    M through = items[ITEMS - 1], before = carry;
+    if (team > 1) {
+      for (int reach = 1; reach < team; reach *= 2) {
+        M earlier = from_lane(through, lane - reach, team);
+        if (lane >= reach) through = earlier.then(through);
+      }
+      M earlier = from_lane(through, lane - 1, team);
+      if (lane) before = carry.then(earlier);
+      through = from_lane(through, team - 1, team);
+    }
+    carry = carry.then(through);
+#pragma unroll
+    for (int j = 0; j < ITEMS; ++j) {
+      if (!result || mine + j >= size) break;
+      if constexpr (OF_TOTALS) result[first + (mine + j) * step] = before.then(items[j]);
+      else result[first + (mine + j) * step] = T(before.then(items[j]).value());
+    }
+  }
+  if (!result && size && !lane) totals[id] = carry;
+}

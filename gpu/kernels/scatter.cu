@@ -1,0 +1,70 @@
+// Merges dense updates into a table, at positions that an index gives along one axis.
+using namespace pb;
+
+template <class T> constexpr bool is_float = T(0.5) != T(0);
+
+// Each has `plain`, for when no two threads meet, and `atomic`, for types of 4 bytes or more.
+struct Set {
+  template <class T> static void plain(T* at, T v) { *at = v; }
+};
+
+struct Add {
+  template <class T> static void plain(T* at, T v) { *at = *at + v; }
+  template <class T> static void atomic(T* at, T v) { atomicAdd(at, v); }
+  static void atomic(i64* at, i64 v) { atomicAdd(reinterpret_cast<u64*>(at), u64(v)); }
+  template <class T> static void atomic(Complex<T>* at, Complex<T> v) {
+    atomic(&at->re, v.re);
+    atomic(&at->im, v.im);
+  }
+  // The hardware's float addition flushes subnormals, which can only show when the term is tiny.
+  static void atomic(float* at, float v) {
+    if (!(fabsf(v) < 0x1p-100f)) return void(atomicAdd(at, v));
+    int* bits = reinterpret_cast<int*>(at);
+    for (int seen = *static_cast<volatile int*>(bits), was;; ) {
+      int sum = __float_as_int(__int_as_float(was = seen) + v);
+      if (sum == was || (seen = atomicCAS(bits, was, sum)) == was) return;
+    }
+  }
+};
+
+template <bool MAX> struct Extreme {
+  template <class T> static bool beats(T v, T old) { return old == old && (v != v || (MAX ? v > old : v < old)); }
+  template <class T> static void plain(T* at, T v) {
+    if (beats(v, *at)) *at = v;
+  }
+  template <class T> static void atomic(T* at, T v) {
+    if (!beats(v, T(*static_cast<volatile T*>(at)))) return;
+    if constexpr (!is_float<T>) MAX ? atomicMax(at, v) : atomicMin(at, v);
+    else if constexpr (sizeof(T) == 4) by_bits<int, unsigned>(at, __float_as_int(v), v != v);
+    else by_bits<i64, u64>(at, __double_as_longlong(v), v != v);
+  }
+  // Positive floats order as signed integers, and negative ones in reverse as unsigned integers.
+  template <class S, class U> static void by_bits(void* at, S bits, bool nan) {
+    if (nan) bits = MAX ? S(~U(0) >> 1) : S(-1);  // the NaN that nothing replaces
+    if (bits >= 0) MAX ? atomicMax(static_cast<S*>(at), bits) : atomicMin(static_cast<S*>(at), bits);
+    else MAX ? atomicMin(static_cast<U*>(at), U(bits)) : atomicMax(static_cast<U*>(at), U(bits));
+  }
+};
+using Max = Extreme<true>;
+using Min = Extreme<false>;
+
+// One axis of the updates, with its strides in the index and in the table.
+template <class I> struct Axis { I size, index, table; };
+template <class I, int RANK> struct Axes { Axis<I> of[RANK]; };  // the fastest first
+
+template <class Merge, bool ATOMIC, class T, class I, int RANK>
+__global__ void scatter(const i64* index, const T* updates, T* table, i64 count, int rank, Axes<I, RANK> axes,
+                        i64 length, I stride) {
+  for (i64 i = thread_index(); i < count; i += thread_count()) {
+    I rest = i, from = 0, to = 0;
+#pragma unroll
+    for (int a = 0; a < RANK; ++a) {
+      if (a == rank) break;
+      I next = a + 1 == rank ? 0 : rest / axes.of[a].size, at = rest - next * axes.of[a].size;
+      from += at * axes.of[a].index, to += at * axes.of[a].table, rest = next;
+    }
+    T* at = table + (to + I(min(max(index[from], 0ll), length - 1)) * stride);
+    if constexpr (ATOMIC) Merge::atomic(at, updates[i]);
+    else Merge::plain(at, updates[i]);
+  }
+}

@@ -1,0 +1,65 @@
+"""The scatters on CUDA: a copy of the tensor, and then one thread for each update."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from pullback.core.spec import MAX_RANK, Spec, dense_strides
+from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source
+
+SOURCE = cuda_source(__file__, "../kernels/scatter.cu")
+_RANKS = (4, 8, MAX_RANK)
+
+
+def _axes(index: Spec, x: Spec, updates: Spec, axis: int) -> list[list[int]]:
+    """The size of each axis of the updates and its strides in `index` and `x`: merged, the fastest first."""
+    merged: list[list[int]] = []
+    strides = dense_strides(index.shape), dense_strides(x.shape)
+    for a in reversed(range(x.ndim)):
+        steps = [strides[0][a] * (index.shape[a] > 1), strides[1][a] * (x.shape[a] > 1 and a != axis)]
+        if merged and steps == [merged[-1][0] * step for step in merged[-1][1:]]:
+            merged[-1][0] *= updates.shape[a]
+        elif updates.shape[a] > 1:
+            merged.append([updates.shape[a], *steps])
+    return merged
+
+
+def _sample(merge: str, dtype: str, size: int) -> tuple[object, ...]:
+    return merge, Spec((7, 1), "int64"), Spec((size, 3), dtype), Spec((7, 3), dtype), 0, merge != "Set"
+
+
+@catalogue.entry(
+    "core.scatter",
+    samples=[_sample("Set", "bool", 5), _sample("Add", "complex64", 5), _sample("Max", "float64", 2**32)],
+)
+def scatter_launch(merge: str, index: Spec, x: Spec, updates: Spec, axis: int, atomic: bool) -> Launch:
+    """Merges the updates into a table that holds `x` already."""
+    axes, counter = (
+        _axes(index, x, updates, axis),
+        np.uint32 if max(x.size, updates.size) < 2**32 else np.int64,
+    )
+    table = np.zeros((next(rank for rank in _RANKS if rank >= len(axes)), 3), counter)
+    table[: len(axes)] = np.reshape(axes, (-1, 3))
+    name = f"scatter<{merge}, {str(atomic).lower()}, {ctype(x.dtype)}, {ctype(counter)}, {len(table)}>"
+    args = (..., ..., ..., updates.size, len(axes), table, x.shape[axis], dense_strides(x.shape)[axis])
+    return Launch(SOURCE, name, min(-(-updates.size // 256), 1 << 16), 256, args)
+
+
+def _plan(
+    merge: str, engine: CudaEngine, index: Spec, x: Spec, updates: Spec, *, axis: int, unique: bool
+) -> Step:
+    # Where writes may collide, `scatter_set` has been rewritten so that they do not.
+    atomic = not unique and merge != "Set"
+    launch = engine.bind(scatter_launch(merge, index, x, updates, axis, atomic)) if updates.size else None
+
+    def run(index_at: int, x_at: int, updates_at: int, result: int, scratch: int) -> None:
+        engine.copy(result, x_at, x.nbytes)
+        if launch:
+            launch(index_at, updates_at, result)
+
+    return Step(run, f"scatter {merge.lower()}", launches=2, concurrent=True)
+
+
+plan_set, plan_add, plan_min, plan_max = (partial(_plan, merge) for merge in ("Set", "Add", "Min", "Max"))

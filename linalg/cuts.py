@@ -16,9 +16,9 @@ class Cut(NamedTuple):
     """Keep the values of largest magnitude: at most `rank`, above the tolerances, and whole multiplets."""
 
     rank: int
-    rtol: float | None
-    atol: float | None
-    multiplet_rtol: float | None
+    rtol: float | None = None
+    atol: float | None = None
+    multiplet_rtol: float | None = None
 
     @classmethod
     def of(

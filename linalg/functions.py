@@ -54,7 +54,9 @@ def _expansion(a: Tensor, w: Tensor, v: Tensor, f: Tensor, slope: Tensor, bend: 
     noise = (row(error) + column(error)) * abs(over)
     noise = pb.where(pb.isfinite(noise), noise, 0)
     quotient = gaps(f) * over
-    first, _ = _divided(quotient, 0.5 * (row(slope) + column(slope)), noise, tied)
+    correction = gap * gaps(bend) / 12  # Euler and Maclaurin's, to the trapezoid rule for the mean slope
+    limit = 0.5 * (row(slope) + column(slope)) - pb.where(pb.isfinite(correction), correction, 0)
+    first, _ = _divided(quotient, limit, noise, tied)
     limit = column(bend) / 3 + row(bend) / 6
     second, close = _divided((quotient - column(slope)) * over, limit, noise * abs(over), tied)  # f[i, i, j]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pullback as pb
@@ -19,6 +20,7 @@ from pullback.linalg.common import (
     public,
     rule_op,
 )
+from pullback.linalg.cuts import Cut
 from pullback.linalg.singular import singular_spectrum, singular_values
 from pullback.linalg.solvers import broadcast_solve
 from pullback.linalg.subspaces import best_approximation
@@ -67,9 +69,9 @@ def _significant(a: Tensor, s: Tensor, rtol: ArrayLike) -> Tensor:
     return s > s[..., :1] * (rtol if isinstance(rtol, int | float) else column(operand(rtol)))
 
 
-def _system(name: str, a: Tensor, rtol: ArrayLike) -> tuple[list[Tensor], Tensor]:
-    """The operands that stand for the pseudoinverse of `a`, and which singular values count."""
-    u, s, vh = singular_spectrum(name, a.detach())
+def _system(name: str, a: Tensor, factors: Sequence[Tensor], rtol: ArrayLike) -> tuple[list[Tensor], Tensor]:
+    """The operands that stand for the pseudoinverse of `a`, from its SVD; and which singular values count."""
+    u, s, vh = (x.detach() for x in factors)
     kept = _significant(a, s, rtol)
     if kept.shape != s.shape:
         raise pb.ShapeError(f"{name}: the tolerance must be a number, or one per matrix of {a.spec}")
@@ -92,7 +94,9 @@ def pinv(a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol
     By default that is `max(m, n)` rounding errors.
     """
     a = general("pinv", a, hermitian)
-    system, _ = _system("pinv", a, _one_of("pinv", rcond=rcond, rtol=rtol))
+    system, _ = _system(
+        "pinv", a, singular_spectrum("pinv", a.detach()), _one_of("pinv", rcond=rcond, rtol=rtol)
+    )
     m, n = a.shape[-2:]
     return _apply(*system, identity(a, m)) if m <= n else _apply_adjoint(*system, identity(a, n)).mH
 
@@ -105,12 +109,15 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> LstsqResult
     """
     a, b = inexact("lstsq", a, b)
     a = matrices("lstsq", a)
-    system, kept = _system("lstsq", a, eps(a) if isinstance(rcond, int | float) and rcond < 0 else rcond)
+    factors = singular_spectrum("lstsq", a, cut=Cut(0))  # no vector is returned, so no tie is watched
+    system, kept = _system(
+        "lstsq", a, factors, eps(a) if isinstance(rcond, int | float) and rcond < 0 else rcond
+    )
     x = broadcast_solve("lstsq", a, b, lambda y: _apply(*system, y))
     miss = column(b) - a @ column(x) if b.ndim == 1 else b - a @ x
     residuals = pb.sum((miss * miss.conj()).real, axis=-2)
     residuals = residuals if a.shape[-2] > a.shape[-1] else residuals[..., :0]
-    return LstsqResult(x, residuals, pb.sum(kept, axis=-1), singular_values(a, name="lstsq"))
+    return LstsqResult(x, residuals, pb.sum(kept, axis=-1), factors[1])
 
 
 @public

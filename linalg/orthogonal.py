@@ -13,7 +13,6 @@ from pullback.linalg.common import (
     Tangents,
     check_option,
     diagonal_of,
-    eps,
     identity,
     largest,
     matrices,
@@ -25,6 +24,7 @@ from pullback.linalg.common import (
 )
 from pullback.linalg.least_squares import pinv
 from pullback.linalg.solvers import substitute
+from pullback.linalg.ties import resolution
 
 _VECTORS = {
     "reduced": "reduced",
@@ -64,14 +64,14 @@ def _reduced_tangents(q: Tensor, r: Tensor, da: Tensor) -> tuple[Tensor, Tensor]
         return pb.zeros_like(q), pb.zeros_like(r)
     square = r[..., :k]
     sizes = largest(square, -2)
-    dependent = abs(row(diagonal_of(square.detach()))) <= 8 * eps(r) * sizes
+    dependent = abs(row(diagonal_of(square.detach()))) <= resolution(sizes) * sizes
     raised = pb.where(dependent & (offsets(square) == 0), nonzero(largest(sizes)), pb.triu(square))
     spread = substitute(raised, da[..., :k], lower=False, left=False)
     within = q.mH @ spread
     rotation = _rotation(within)
     if m > k:
-        growth = within - rotation
-        dq, dr = spread - q @ growth, growth @ raised + rotation @ (raised - r)
+        excess = rotation - within
+        dq, dr = spread + q @ excess, rotation @ (raised - r) - excess @ raised
     else:
         dq, dr = q @ rotation, q.mH @ da - rotation @ r
     # Below a raised pivot, `dr` keeps what `q` cannot follow, so that the product q r stays right.

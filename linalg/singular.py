@@ -81,7 +81,7 @@ def _svd_jvp(
     lost = pb.where(null, mixing, even)
     ds, together = watch(diagonal_of(mixing).real, together, lost, watched, scale, name="svd")
 
-    turn_u, turn_vh = together + against, against - together
+    turn_u, turn_vh = together + against, (together - against).mH
     over = masked_reciprocal(row(s), row(s) <= floor, width)
     du = u @ (turn_u - mixing * over) + half * over if m > n else u @ turn_u
     dvh = (turn_vh - mixing * over.mT) @ vh + half * over.mT if m < n else turn_vh @ vh

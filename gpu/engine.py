@@ -11,7 +11,6 @@ import numpy as np
 from pullback.compiler.schedule import schedule
 from pullback.core.dtypes import Array, DTypeLike
 from pullback.core.engine import BackendKind, Engine, Executable
-from pullback.core.failure import Failure
 from pullback.core.program import Program
 from pullback.core.spec import Spec
 from pullback.errors import ArgumentError, BackendUnavailableError
@@ -47,7 +46,7 @@ class CudaEngine(Engine):
         self._runtime = driver.cupy().cuda.runtime
         self.shared_memory: int = self._runtime.deviceGetAttribute(_MAX_SHARED_MEMORY, index)
         self.queue = queue = Queue(index, memory_limit)
-        self.stream, self.pool, self.status = queue.stream, queue.pool, queue.failures.address
+        self.stream, self.pool = queue.stream, queue.pool
         self.guarded, self.pace, self.release_with = queue.guarded, queue.pace, queue.release_with
         self.launcher = Launcher(self)
         self._resources: dict[Hashable, tuple[Any, Callable[[Any], object] | None]] = {}
@@ -160,11 +159,6 @@ class CudaEngine(Engine):
     def pointer_array(self, count: int, stride: int) -> Callable[[int, int], None]:
         """`fill(table, base)`, which writes `count` addresses, `stride` bytes apart from `base` on."""
         return self.bind(pointer_array_launch(count, stride))
-
-    def failure_code(self, failure: Failure) -> int:
-        """The code by which a kernel reports `failure` to `pb_fail`."""
-        with self.queue.entered():
-            return self.queue.failures.code(failure)
 
     def resource(
         self, key: Hashable, create: Callable[[], T], destroy: Callable[[T], Any] | None = None

@@ -1,5 +1,7 @@
 """The host side of `pb_fail`: kernels record a failure, and the next read reports it."""
 
+import itertools
+
 import numpy as np
 
 from pullback.core.failure import Failure
@@ -20,16 +22,21 @@ class FailureRecord:
         self._report, self._status = report.data, cupy().cuda.Memory(24)
         self.address: int = self._status.ptr
         transfers.write(self.address, np.array([0, 0, report.ctypes.data], np.int64))
-        # Captured graphs hold codes, so a code is never reused.
-        self._failures: list[Failure] = []
-        self._codes: dict[Failure, int] = {}
+        self._numbers = itertools.count(1)
+        self._failures: dict[int, Failure] = {}
+        self._waiting: dict[bool, Failure] = {}  # recorded by a kernel that is gone, by `is_warning`
 
-    def code(self, failure: Failure) -> int:
-        """The number that stands for `failure` in kernels."""
-        if failure not in self._codes:
-            self._failures.append(failure)
-            self._codes[failure] = len(self._failures) * (-1 if failure.is_warning else 1)
-        return self._codes[failure]
+    def add(self, failure: Failure) -> int:
+        """A new code by which a kernel can report `failure`."""
+        code = next(self._numbers) * (-1 if failure.is_warning else 1)
+        self._failures[code] = failure
+        return code
+
+    def forget(self, code: int) -> None:
+        """Drops a code that no kernel, queued or yet to be, will report."""
+        failure = self._failures.pop(code)
+        if code in (self._report[0], self._report[2]):
+            self._waiting[failure.is_warning] = failure
 
     def mute(self, muted: bool) -> None:
         """Whether the kernels queued from now on drop their errors."""
@@ -49,4 +56,4 @@ class FailureRecord:
 
     def _announce(self, code: int, detail: int) -> None:
         if code:
-            self._failures[abs(code) - 1].report(detail)
+            (self._failures.get(code) or self._waiting[code < 0]).report(detail)

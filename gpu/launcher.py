@@ -79,7 +79,10 @@ class Launcher:
                 f"{launch.name}: {launch.shared} bytes of shared memory were asked for; "
                 f"this device has {function.max_shared} left for a block"
             )
-        fixed = encode_all(launch.name, function.parameters, [self._resolve(arg) for arg in launch.args])
+        pointers = (ctypes.c_void_p * len(launch.args))()
+        fixed = encode_all(
+            launch.name, function.parameters, [self._resolve(a, pointers) for a in launch.args]
+        )
         varying = [parameter for parameter, data in zip(function.parameters, fixed) if data is None]
         codes = [*map(struct_code, varying), *"Q" * ignored]
         layout = struct.Struct("=" + "".join(codes))
@@ -90,8 +93,7 @@ class Launcher:
         base = ctypes.addressof(buffer)
         of_varying = itertools.accumulate((struct.calcsize(code) for code in codes), initial=base)
         of_fixed = itertools.accumulate(map(len, filter(None, fixed)), initial=base + layout.size)
-        addresses = [next(of_varying if data is None else of_fixed) for data in fixed]
-        pointers = (ctypes.c_void_p * len(addresses))(*addresses)
+        pointers[:] = [next(of_varying if data is None else of_fixed) for data in fixed]
 
         pack = partial(layout.pack_into, buffer, 0)
         complexes = [(i, p) for i, p in enumerate(varying) if p.kind == "c" and not p.pointer]
@@ -106,7 +108,10 @@ class Launcher:
 
         return pack_complex, pointers
 
-    def _resolve(self, arg: Any) -> Any:
+    def _resolve(self, arg: Any, owner: object) -> Any:
+        failures = self._engine.queue.failures
         if isinstance(arg, Failure):
-            return self._engine.failure_code(arg)
-        return self._engine.status if arg is STATUS else arg
+            code = failures.add(arg)
+            self._engine.release_with(owner, partial(failures.forget, code))
+            return code
+        return failures.address if arg is STATUS else arg

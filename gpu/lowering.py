@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pullback.compiler.memory import Lifetime, plan_arena
+from pullback.core.caching import exact_key
 from pullback.core.engine import BackendKind
 from pullback.core.program import Atom, Equation, Literal, Program
 from pullback.core.registry import registry
@@ -50,7 +51,7 @@ class Lowered:
             else:
                 equations.append(equation._replace(inputs=operands))
         outputs = [aliases.get(atom, atom) for atom in program.outputs]
-        steps = [_plan(engine, equation) for equation in equations]
+        steps = _plan_all(engine, equations)
 
         # Scratch is known by its step's index.
         born: dict[Hashable, Lifetime] = {}
@@ -153,6 +154,16 @@ class Lowered:
             launches=sum(step.launches for step in steps) + len(copies),
             concurrent=all(step.concurrent for step in steps),
         )
+
+
+def _plan_all(engine: CudaEngine, equations: Sequence[Equation]) -> list[Step]:
+    """Each equation's step. Long programs repeat themselves, so equal equations share one."""
+    planned: dict[Hashable, Step] = {}
+    steps = []
+    for equation in equations:
+        key = equation.op, *(atom.spec for atom in equation.inputs), exact_key(equation.params)
+        steps.append(planned.get(key) or planned.setdefault(key, _plan(engine, equation)))
+    return steps
 
 
 def _plan(engine: CudaEngine, equation: Equation) -> Step:

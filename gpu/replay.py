@@ -26,7 +26,6 @@ _MIN_LAUNCHES = 4  # fewer are as quick one by one
 _MAX_STAGED_SIZE, _MAX_STAGED_TOTAL = 1 << 20, 16 << 20
 _MAX_GRAPHS = 8
 _SHARING = 16  # results in one allocation; keeping one of them keeps them all
-OVERLAP = True
 
 _address = attrgetter("ptr")
 
@@ -121,8 +120,6 @@ class Replay:
             return runs
         places = zip(lowered.temporary_slots, lowered.offsets, lowered.temporary_sizes)
         waits = graphs.dependencies(segment.calls, {slot: (at, at + size) for slot, at, size in places})
-        if not OVERLAP:
-            waits = [{i - 1} if i else set() for i in range(len(waits))]
         try:
             return [graphs.capture(engine, partial(graphs.queue_branches, engine.stream, runs, waits))]
         except RuntimeError as error:

@@ -42,10 +42,11 @@ class Transfers:
 
     def write(self, address: int, array: Array) -> None:
         """Queues a copy to the device. The array may change as soon as this returns."""
-        source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        if source.size <= _INLINE:
-            self._runtime.memcpyAsync(address, source.ctypes.data, source.size, TO_DEVICE, self._stream)
+        array = np.ascontiguousarray(array)
+        if array.nbytes <= _INLINE:
+            self._runtime.memcpyAsync(address, array.ctypes.data, array.nbytes, TO_DEVICE, self._stream)
             return
+        source = array.reshape(-1).view(np.uint8)
         for start in range(0, source.size, _CHUNK):
             part, (chunk, event) = source[start : start + _CHUNK], next(self._turns)
             event.synchronize()

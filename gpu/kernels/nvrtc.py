@@ -56,7 +56,9 @@ def version() -> tuple[int, int]:
 
 
 def _fetch(source: str, name: str, architecture: str) -> Cubin:
-    options = (*_OPTIONS, f"--gpu-architecture={architecture}")
+    options: tuple[str, ...] = (*_OPTIONS, f"--gpu-architecture={architecture}")
+    if version() >= (12, 4):  # NVRTC parses one kernel at a time; without its texture API, twice as fast
+        options += ("--minimal",)
     key = ("nvrtc", str(version()), *options, *_headers(), name, source)
     symbol, signature, image = disk_cache.cached(key, lambda: _compile(source, name, options)).split(b"\n", 2)
     codes = map(int, re.findall(rb"Li(\d+)E", signature))  # as signature.cuh spells them

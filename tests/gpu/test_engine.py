@@ -190,6 +190,29 @@ def test_the_first_error_is_kept_beside_a_warning(engine):
     pb.synchronize(engine)
 
 
+def test_a_failure_outlives_its_kernel_and_is_then_forgotten(engine):
+    x = pb.ones(3)
+    guard(x, x > 0, Failure(ValueError, "from a dropped plan"))
+    engine.free_caches()
+    assert not engine.queue.failures._failures
+    with pytest.raises(ValueError, match="from a dropped plan"):
+        x.tolist()
+
+
+def test_a_second_process_compiles_nothing(python, tmp_path):
+    script = """
+        import pullback as pb
+        from pullback.gpu.kernels import nvrtc
+        compiled, compile_ = [], nvrtc._compile
+        nvrtc._compile = lambda *args: compiled.append(args) or compile_(*args)
+        a = pb.eye(8, device="cuda") + 1
+        loss = pb.jit(pb.value_and_grad(lambda a: pb.sum(pb.nn.softmax(pb.linalg.solve(a, a @ a)) ** 2)))
+        print(float(loss(a)[0]), len(compiled))
+    """
+    first, second = (python(script, PULLBACK_CACHE_DIR=tmp_path, PYTHONHASHSEED=n).split() for n in (1, 2))
+    assert int(first[1]) > 0 and second == [first[0], "0"]
+
+
 def test_a_fatal_error_is_repeated_at_every_call(python):
     script = """
         import os, pytest, pullback as pb

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -47,7 +48,7 @@ def _folded(i: Tensor, period: int, mirror: int) -> Tensor:
 
 
 # From positions that may lie outside an axis of `n` elements, the ones that they copy.
-_SOURCES = {
+_SOURCES: dict[str, Callable[[Tensor, int], Tensor]] = {
     "edge": lambda i, n: i,  # `gather` clamps
     "wrap": lambda i, n: i % n,
     "reflect": lambda i, n: _folded(i, max(2 * n - 2, 1), 2 * n - 2),

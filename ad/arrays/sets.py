@@ -49,8 +49,10 @@ class _Runs:
                 differs &= ranked[:-1] == ranked[:-1]  # NaN comes last
             self._is_start = pad(differs, (min(x.size, 1), 0), constant_values=True)
             self._starts = as_tensor(positions_of(self._is_start, name))
-        self.indices = gather(self._order, self._starts, axis=0, unique=True)
-        self.values = gather(views.reshaped(x, (x.size,)), self.indices, axis=0, unique=True)
+        self.values = gather(views.reshaped(x, (x.size,)), self.indices(), axis=0, unique=True)
+
+    def indices(self) -> Tensor:
+        return gather(self._order, self._starts, axis=0, unique=True)
 
     def inverse(self) -> Tensor:
         runs = cumsum(self._is_start) - 1
@@ -80,7 +82,7 @@ def unique_inverse(x: ArrayLike, /) -> UniqueInverseResult:
 def unique_all(x: ArrayLike, /) -> UniqueAllResult:
     """The distinct elements, where each first occurs, the indices that give `x`, and the counts."""
     runs = _Runs("unique_all", x)
-    return UniqueAllResult(runs.values, runs.indices, runs.inverse(), runs.counts())
+    return UniqueAllResult(runs.values, runs.indices(), runs.inverse(), runs.counts())
 
 
 def unique(
@@ -95,7 +97,7 @@ def unique(
     """NumPy's older form of `unique_all`. It counts all NaNs as one, unless `equal_nan` is false."""
     runs = _Runs("unique", x, equal_nan)
     parts = (
-        (return_index, lambda: runs.indices),
+        (return_index, runs.indices),
         (return_inverse, runs.inverse),
         (return_counts, runs.counts),
     )

@@ -34,7 +34,8 @@ def argsort(
     """The indices that sort `x` along `axis`. Equal elements always keep their order; NaN is the largest."""
     x, axis = flat_or_along("argsort", x, axis)
     if descending:
-        return x.shape[axis] - 1 - _flipped(_order(_flipped(x, axis), axis), axis)
+        mirrored: Tensor = x.shape[axis] - 1 - _order(_flipped(x, axis), axis)
+        return _flipped(mirrored, axis)
     return _order(x, axis)
 
 

@@ -175,5 +175,5 @@ def reduce_window(
     with following([x]):
         shape = tuple(size if a in axes else 1 for a, size in enumerate(x.shape))
         counts = reduced(views.broadcast(views.literal(1, dt.int64), shape=shape), "sum")
-    totals = reduced(x, "sum")
-    return totals / convert(counts, dt.real_of(totals.dtype))
+    sums = reduced(x, "sum")
+    return sums / convert(counts, dt.real_of(sums.dtype))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,18 @@ def _cumulative(name: str, ufunc: np.ufunc) -> Primitive:
     @core.implement(op, BackendKind.CPU)
     def plan(x: Spec, *, axis: int, reverse: bool) -> Rule:
         order, wide = (*[slice(None)] * axis, slice(None, None, -1 if reverse else 1)), widened(x.dtype)
-        return lambda a: ufunc.accumulate(a[order], axis, wide)[order].astype(x.dtype, copy=False)
+        if math.prod(x.shape[axis + 1 :]) < 256:
+            return lambda a: ufunc.accumulate(a[order], axis, wide)[order].astype(x.dtype, copy=False)
+
+        def by_planes(a: dt.Array) -> dt.Array:  # NumPy would walk down each column in turn
+            out = np.empty(x.shape, x.dtype)
+            planes, results = (v[order].swapaxes(0, axis) for v in (a, out))
+            results[0] = total = planes[0].astype(wide)
+            for plane, result in zip(planes[1:], results[1:]):
+                result[...] = ufunc(total, plane, out=total)
+            return out
+
+        return by_planes
 
     return op
 

@@ -114,18 +114,22 @@ class Scatter(Primitive):
         if not updates.size:
             return lambda i, a, u: a
         (rows, width), ufunc = _rows(x.shape, index.shape, axis), self.ufunc
+        may_drift = _may_drift(self, x, updates, axis, unique)
 
         def run(i: dt.Array, a: dt.Array, u: dt.Array) -> dt.Array:
-            out = a.copy()
-            table, at, u = out.reshape(-1, width), rows(i), u.ravel().reshape(-1, width)
+            at = rows(i)
+            dtype = widened(x.dtype) if may_drift and np.bincount(at).max() > _SHORT_SUM else x.dtype
+            out = a.astype(dtype, order="C")
+            table, u = out.reshape(-1, width), np.ascontiguousarray(u, dtype).reshape(-1, width)
             if ufunc is None:
                 table[at] = u
-            elif unique:
-                table[at] = ufunc(table[at], u)
+            elif width >= 256:
+                for row, update in zip(map(table.__getitem__, at.tolist()), u):
+                    ufunc(row, update, out=row)
             else:  # `at` is ten times faster on flat arrays
                 flat = at if width == 1 else (at[:, None] * width + np.arange(width)).ravel()
                 ufunc.at(out.reshape(-1), flat, u.reshape(-1))
-            return out
+            return out.astype(x.dtype, copy=False)
 
         return run
 
@@ -143,23 +147,24 @@ scatter_add.def_transpose(range(1, 3))(
 _SHORT_SUM = 128  # terms whose running sum keeps single precision
 
 
-def _in_wider_dtype(
-    op: Scatter, backend: BackendKind, index: Tensor, x: Tensor, updates: Tensor, *, axis: int, unique: bool
-) -> Any:
-    """Long sums in single precision drift, and CUDA has no atomics below 4 bytes."""
+def _may_drift(op: Scatter, x: Spec, updates: Spec, axis: int, unique: bool) -> bool:
+    """Whether so many terms may meet that they need double precision."""
     terms = math.prod(size for a, size in enumerate(updates.shape) if a == axis or x.shape[a] == 1)
-    if not unique and op is scatter_add and dt.real_of(x.dtype) is dt.float32 and terms > _SHORT_SUM:
+    return op is scatter_add and not unique and widened(x.dtype) is not x.dtype and terms > _SHORT_SUM
+
+
+def _for_atomics(op: Scatter, index: Tensor, x: Tensor, updates: Tensor, *, axis: int, unique: bool) -> Any:
+    if _may_drift(op, x.spec, updates.spec, axis, unique):
         wide = widened(x.dtype)
-    elif not unique and backend is BackendKind.CUDA and x.dtype.itemsize < 4:
-        wide = dt.int64 if x.dtype is dt.bool_ and terms >= 2**31 else dt.int32
+    elif not unique and x.dtype.itemsize < 4:  # there are no narrower atomics
+        wide, op = dt.int32, scatter_max if op is scatter_add and x.dtype is dt.bool_ else op
     else:
         return NotImplemented
     return op(index, x.astype(wide), updates.astype(wide), axis=axis, unique=False).astype(x.dtype)
 
 
-core.decompose(scatter_add, BackendKind.CPU, functools.partial(_in_wider_dtype, scatter_add, BackendKind.CPU))
 for _op in (scatter_add, scatter_min, scatter_max):
-    core.decompose(_op, BackendKind.CUDA, functools.partial(_in_wider_dtype, _op, BackendKind.CUDA))
+    core.decompose(_op, BackendKind.CUDA, functools.partial(_for_atomics, _op))
 
 
 def _last_writers(index: Tensor, size: int, axis: int) -> Tensor:

@@ -63,7 +63,16 @@ def _overlap_transpose(ct: Tensor, parts: Spec, *, axes: Shape, lengths: Shape, 
 @core.implement(windows, BackendKind.CPU)
 def _windows_plan(x: Spec, *, axes: Shape, sizes: Shape, steps: Shape) -> Rule:
     shape, view = _windowed(x.shape, axes, sizes, steps), np.lib.stride_tricks.as_strided
-    return lambda a: view(a, shape, _strides(a.strides, axes, steps), writeable=False)
+    inner, front = range(x.ndim, len(shape)), range(len(axes))
+
+    def run(a: dt.Array) -> dt.Array:
+        slid = view(a, shape, _strides(a.strides, axes, steps), writeable=False)
+        if math.prod(sizes) > 32:
+            return slid
+        # NumPy's loops follow memory, and are slow when the innermost one is short.
+        return np.moveaxis(np.moveaxis(slid, inner, front).copy(), front, inner)
+
+    return run
 
 
 @core.decompose(windows, BackendKind.CUDA)

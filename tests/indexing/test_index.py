@@ -188,6 +188,21 @@ def test_many_single_precision_duplicates_do_not_drift(device):
     assert_close(gradient, np.array([1e5, 0]), 1e-6)
 
 
+@pytest.mark.parametrize("method", ["set", *UFUNCS])
+@pytest.mark.parametrize("dtype", ["uint8", "int64", "float32", "float64"])
+def test_many_wide_rows(method, dtype, device):
+    rng = np.random.default_rng(0)
+    a, values = (normal(2, rows, 300)(rng, np.dtype(dtype)) for rows in (90, 200))
+    index = rng.integers(0, 90, 200)
+    result = getattr(pb.asarray(a).at[:, pb.asarray(index)], method)(pb.asarray(values))
+    assert_close(result, updated(method, a, (slice(None), index), values))
+
+
+def test_subnormals_add_up(device):
+    tiny = np.float32(1e-44)
+    assert pb.zeros(2, pb.float32).at[[0, 0, 0]].add(tiny).tolist() == [3 * tiny, 0]
+
+
 def test_multiply_has_exact_derivatives_at_zeros(device):
     x, values = pb.asarray([2.0, 0.0, 3.0]), pb.asarray([0.0, 5.0, 0.0, 7.0, 4.0, 0.0])
     check_grads(lambda x, v: x.at[[0, 1, 0, 2, 0, 2]].multiply(v), (x, values))

@@ -3,115 +3,75 @@
 __version__ = "0.1.0"
 
 import types as _types
+import typing as _typing
 
 # The array namespace comes first: `Tensor`'s methods refer to it while it loads.
-from pullback import arrays as _arrays  # isort: skip
-from pullback import errors as _errors
-from pullback import extend, gpu, interop, nn, optimize, special, tree
-from pullback.arrays import *
-from pullback.core.devices import default_device, synchronize
-from pullback.core.discovery import discover as _discover
-from pullback.core.dtypes import bool_ as bool
-from pullback.core.dtypes import (
-    complex64,
-    complex128,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
+from pullback.arrays import *  # isort: skip
+
+from pullback import (
+    extend as extend,
+    gpu as gpu,
+    interop as interop,
+    nn as nn,
+    optimize as optimize,
+    special as special,
+    tree as tree,
 )
-from pullback.core.engine import BackendKind
-from pullback.core.failure import on_error
-from pullback.core.program import Program
-from pullback.core.registry import capabilities
-from pullback.core.tensor import Tensor
-from pullback.cpu.engine import CpuEngine
-from pullback.debug import debug_nans
-from pullback.einsum import einsum
-from pullback.einsum import family as _einsum
+from pullback.core.devices import default_device as default_device, synchronize as synchronize
+from pullback.core.discovery import discover as _discover
+from pullback.core.dtypes import (
+    bool_ as _bool,
+    complex64 as complex64,
+    complex128 as complex128,
+    float32 as float32,
+    float64 as float64,
+    int8 as int8,
+    int16 as int16,
+    int32 as int32,
+    int64 as int64,
+    uint8 as uint8,
+    uint16 as uint16,
+    uint32 as uint32,
+    uint64 as uint64,
+)
+from pullback.core.engine import BackendKind as BackendKind
+from pullback.core.failure import on_error as on_error
+from pullback.core.program import Program as Program
+from pullback.core.registry import capabilities as capabilities
+from pullback.core.tensor import Tensor as Tensor
+from pullback.cpu.engine import CpuEngine as CpuEngine
+from pullback.debug import debug_nans as debug_nans
+from pullback.einsum import einsum as einsum, family as _einsum
 from pullback.errors import *
 from pullback.gpu.ops import implement_core as _implement_core
 from pullback.nn.family import family as _nn
 from pullback.ops import core as _core
 from pullback.special.family import family as _special
-from pullback.transforms.batching import vmap
-from pullback.transforms.branching import cond, fori_loop, while_loop
-from pullback.transforms.checkpoint import checkpoint
-from pullback.transforms.custom import custom_jvp, custom_vjp
-from pullback.transforms.fixed_point import fixed_point
-from pullback.transforms.forward import jvp
-from pullback.transforms.jacobians import hessian, hvp, jacfwd, jacrev
-from pullback.transforms.jit import jit, make_program, prepare
-from pullback.transforms.linearize import linearize
-from pullback.transforms.reverse import grad, no_grad, value_and_grad, vjp
-from pullback.transforms.scan import scan
+from pullback.transforms.batching import vmap as vmap
+from pullback.transforms.branching import cond as cond, fori_loop as fori_loop, while_loop as while_loop
+from pullback.transforms.checkpoint import checkpoint as checkpoint
+from pullback.transforms.custom import custom_jvp as custom_jvp, custom_vjp as custom_vjp
+from pullback.transforms.fixed_point import fixed_point as fixed_point
+from pullback.transforms.forward import jvp as jvp
+from pullback.transforms.jacobians import hessian as hessian, hvp as hvp, jacfwd as jacfwd, jacrev as jacrev
+from pullback.transforms.jit import jit as jit, make_program as make_program, prepare as prepare
+from pullback.transforms.linearize import linearize as linearize
+from pullback.transforms.reverse import (
+    grad as grad,
+    no_grad as no_grad,
+    value_and_grad as value_and_grad,
+    vjp as vjp,
+)
+from pullback.transforms.scan import scan as scan
 
-from pullback import fft, linalg  # isort: skip  # written with the names above
+from pullback import fft as fft, linalg as linalg  # isort: skip  # written with the names above
 
-__all__ = [
-    "BackendKind",
-    "CpuEngine",
-    "Program",
-    "Tensor",
-    "bool",
-    "capabilities",
-    "checkpoint",
-    "complex64",
-    "complex128",
-    "cond",
-    "custom_jvp",
-    "custom_vjp",
-    "debug_nans",
-    "default_device",
-    "einsum",
-    "extend",
-    "fixed_point",
-    "fft",
-    "float32",
-    "float64",
-    "fori_loop",
-    "gpu",
-    "grad",
-    "hessian",
-    "hvp",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "interop",
-    "jacfwd",
-    "jacrev",
-    "jit",
-    "jvp",
-    "linearize",
-    "linalg",
-    "make_program",
-    "nn",
-    "no_grad",
-    "on_error",
-    "optimize",
-    "prepare",
-    "scan",
-    "special",
-    "synchronize",
-    "tree",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "value_and_grad",
-    "vjp",
-    "vmap",
-    "while_loop",
-]
-__all__ += _arrays.__all__
-__all__ += _errors.__all__
+bool = _bool
+
+# The public names are exactly those imported above, without the subpackages that only hold code.
+if not _typing.TYPE_CHECKING:  # type checkers read the imports themselves
+    _parts = {"arrays", "compiler", "core", "cpu", "debug", "errors", "ops", "transforms"}
+    __all__ = sorted(_name for _name in globals() if _name[0] != "_" and _name not in _parts)
 
 scipy = _types.SimpleNamespace(linalg=linalg, special=special)  # where autoray looks for SciPy's names
 

@@ -14,6 +14,7 @@ __all__ = [
     "IndexingError",
     "LinAlgError",
     "MissingRuleError",
+    "NanError",
     "OutOfMemoryError",
     "OutOfRangeError",
     "PullbackError",
@@ -69,6 +70,10 @@ class LinAlgError(PullbackError, np.linalg.LinAlgError):
 
 class ConvergenceError(LinAlgError):
     """An iteration did not converge."""
+
+
+class NanError(PullbackError, FloatingPointError):
+    """An op made a NaN inside `debug_nans`."""
 
 
 class TracerError(PullbackError, TypeError):

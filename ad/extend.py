@@ -1,5 +1,8 @@
 """What a family of ops is made from. The built-in families use nothing else."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from pullback.arrays.elementwise import divide_tangent, multiply_tangent
 from pullback.arrays.promotion import as_axes, as_axis, as_shape, operand, promote
 from pullback.compiler.simplify import constant, source
@@ -9,6 +12,7 @@ from pullback.core.dtypes import ALL, COMPLEX, FLOAT, INEXACT, INTEGER, NUMBER, 
 from pullback.core.engine import BackendKind
 from pullback.core.failure import Failure
 from pullback.core.primitive import MultiPrimitive, Primitive, Unbatched
+from pullback.core.progress import Progress
 from pullback.core.registry import Family, lazy, register, registry
 from pullback.core.spec import Spec, broadcast_shapes
 from pullback.core.staging import is_staging
@@ -16,6 +20,9 @@ from pullback.ops.contract import contract
 from pullback.ops.elementwise import add_tangents, elementwise
 from pullback.ops.guard import guard
 from pullback.ops.views import batch_all
+
+if TYPE_CHECKING:
+    from pullback.cpu import native
 
 __all__ = [
     "ALL",
@@ -31,6 +38,7 @@ __all__ = [
     "Family",
     "MultiPrimitive",
     "Primitive",
+    "Progress",
     "Spec",
     "Unbatched",
     "add_tangents",
@@ -49,6 +57,7 @@ __all__ = [
     "is_staging",
     "lazy",
     "multiply_tangent",
+    "native",
     "operand",
     "promote",
     "real_of",
@@ -56,3 +65,9 @@ __all__ = [
     "registry",
     "source",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name != "native":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("pullback.cpu.native")  # most programs never load the code generator

@@ -3,6 +3,7 @@ import os
 import pytest
 
 import pullback as pb
+from pullback.gpu.kernels import nvrtc
 
 
 def require_gpu():
@@ -15,6 +16,13 @@ def require_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         require_gpu()
+    if item.get_closest_marker("nvrtc"):
+        try:
+            nvrtc.version()
+        except pb.BackendUnavailableError:
+            if os.environ.get("PULLBACK_REQUIRE_NVRTC") == "1" or pb.gpu.is_available():
+                raise
+            pytest.skip("no NVRTC")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu, id="cuda")])

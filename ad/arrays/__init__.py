@@ -1,24 +1,9 @@
 """The array namespace: NumPy's functions, which promote and validate, and then call primitives."""
 
-from pullback.arrays import (
-    conversion,
-    creation,
-    cumulative,
-    datatypes,
-    elementwise,
-    formulas,
-    manipulation,
-    matrices,
-    padding,
-    products,
-    reductions,
-    searching,
-    sets,
-    sorting,
-    windows,
-)
-from pullback.arrays import indexing as indexing
-from pullback.arrays import protocols as protocols
+import sys
+import typing
+
+from pullback.arrays import indexing as indexing, protocols as protocols
 from pullback.arrays.conversion import *
 from pullback.arrays.creation import *
 from pullback.arrays.cumulative import *
@@ -36,20 +21,6 @@ from pullback.arrays.sets import *
 from pullback.arrays.sorting import *
 from pullback.arrays.windows import *
 
-__all__: list[str] = []
-__all__ += conversion.__all__
-__all__ += creation.__all__
-__all__ += datatypes.__all__
-__all__ += formulas.__all__
-__all__ += matrices.__all__
-__all__ += elementwise.__all__
-__all__ += manipulation.__all__
-__all__ += cumulative.__all__
-__all__ += indexing.__all__
-__all__ += searching.__all__
-__all__ += sorting.__all__
-__all__ += padding.__all__
-__all__ += sets.__all__
-__all__ += windows.__all__
-__all__ += products.__all__
-__all__ += reductions.__all__
+if not typing.TYPE_CHECKING:  # type checkers cannot follow this, and read the imports themselves
+    _modules = [module for name, module in sys.modules.items() if name.startswith(f"{__name__}.")]
+    __all__ = [name for module in _modules for name in getattr(module, "__all__", ())]

@@ -116,7 +116,7 @@ class _Fuser:
 
     def view(self, equation: Equation) -> None:
         op, var = equation.op, equation.outputs[0]
-        left = {}
+        left: dict[tuple[Group, Address], None] = {}
         for group, address in self.reads.pop(var, ()):
             operands = [addressing.through_view(equation, address) for _ in equation.inputs]
             if None in operands:

@@ -28,7 +28,7 @@ class BoundedCache(dict[K, V]):
 
 def exact_key(value: Any) -> Hashable:
     """A key under which `1`, `1.0` and `True` differ, as do `0.0` and `-0.0`, at any depth."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is int:
         return value  # type: ignore[no-any-return]
     if kind is dict:

@@ -49,9 +49,10 @@ class EagerTrace(Trace):
 
 def _plan(op: AnyOp, operands: Sequence[Tensor], params: Params) -> _Plan:
     engine = common_engine(op.name, operands)
-    specs = op.infer([x.spec for x in operands], params)
+    given = [x.spec for x in operands]
+    specs = op.infer(given, params)
     # Arithmetic among Python scalars stays on the host, and its result still goes anywhere.
-    unplaced = not (engine or op.compiled or any(x.ndim for x in (*operands, *specs))) and bool(operands)
+    unplaced = bool(operands) and not (engine or op.compiled or any(spec.ndim for spec in (*given, *specs)))
     engine = engine or resolve("cpu" if unplaced else None)
     inputs, outputs = tuple(Var(x.spec) for x in operands), tuple(map(Var, specs))
     program = Program(inputs, {}, (Equation(op, inputs, outputs, params),), outputs)

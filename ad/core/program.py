@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -153,6 +154,29 @@ class Program:
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Program) and self._key == other._key)
+
+    def to_dot(self) -> str:
+        """The data flow, in Graphviz's language."""
+        sources: dict[Atom, str] = {}
+        lines = ["digraph program {", "node [shape=box, fontname=monospace];"]
+
+        def add(label: str, operands: Sequence[Atom], results: Sequence[Var], shape: str = "box") -> None:
+            node = f"n{len(lines)}"
+            label += "".join(f"\n{atom.value}" for atom in operands if isinstance(atom, Literal))
+            label += "".join(f"\n{var.spec}" for var in results)
+            lines.append(f"{node} [label={json.dumps(label, ensure_ascii=False)}, shape={shape}];")
+            lines.extend(f"{sources[atom]} -> {node};" for atom in operands if isinstance(atom, Var))
+            sources.update(dict.fromkeys(results, node))
+
+        for i, var in enumerate(self.inputs):
+            add(f"input {i}", (), [var], "ellipse")
+        for var in self.constants:
+            add("constant", (), [var], "ellipse")
+        for equation in self.equations:
+            add(equation.op.name, equation.inputs, equation.outputs)
+        for i, atom in enumerate(self.outputs):
+            add(f"output {i}", [atom], (), "ellipse")
+        return "\n  ".join(lines) + "\n}"
 
     def __repr__(self) -> str:
         numbers = {var: number for number, var in enumerate(self.variables())}

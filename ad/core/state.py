@@ -15,6 +15,7 @@ class State(threading.local):
     engine: Engine | None = None  # where new tensors go; None is the CPU
     recording = True  # whether ops on `requires_grad` tensors are taped
     on_error = "raise"
+    debug: Any = None  # inside `debug_nans`: `debug(op, pull)` wraps each pullback that a tape records
 
 
 state = State()

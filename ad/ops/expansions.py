@@ -9,11 +9,13 @@ from pullback.core.tensor import Tensor
 
 
 def zmul(a: Tensor, b: Tensor) -> Tensor:
-    return xp.where((a == 0) | (b == 0), 0, a * b)
+    y = a * b
+    return xp.where((y != y) & ((a == 0) | (b == 0)), 0, y)
 
 
 def zdiv(a: Tensor, b: Tensor) -> Tensor:
-    return xp.where((a == 0) | xp.isinf(b), 0, a / b)
+    y = a / b
+    return xp.where((y != y) & ((a == 0) | xp.isinf(b)), 0, y)
 
 
 def sign(x: Tensor) -> Tensor:

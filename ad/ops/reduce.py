@@ -38,7 +38,8 @@ class Reduction(views.Generated):
         return x.with_shape(kept(x.shape, axes) if keepdims else dropped(x.shape, axes))
 
     def _plan(self, x: Spec, *, axes: Shape, keepdims: bool) -> Rule:
-        reduce, dtype = self.ufunc.reduce, x.dtype
+        reduce: Rule = self.ufunc.reduce
+        dtype = x.dtype
         short = math.prod(x.shape[axis] for axis in axes) <= 64
         if self.ufunc is not np.add or dt.real_of(dtype) is not dt.float32 or short:
             return lambda a: reduce(a, axes, dtype, None, keepdims)

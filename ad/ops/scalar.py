@@ -92,12 +92,12 @@ def _product_jvp(t: Tangents, y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
 
 def _numpy_zmul(a: Array, b: Array) -> Any:
     y = a * b
-    return np.where((a == 0) | (b == 0), 0, y) if np.count_nonzero(y != y) else y
+    return np.where((y != y) & ((a == 0) | (b == 0)), 0, y) if np.count_nonzero(y != y) else y
 
 
 def _numpy_zdiv(a: Array, b: Array) -> Any:
     y = complex_numpy.divide(a, b) if a.dtype.kind == "c" else a / b
-    return np.where((a == 0) | np.isinf(b), 0, y) if np.count_nonzero(y != y) else y
+    return np.where((y != y) & ((a == 0) | np.isinf(b)), 0, y) if np.count_nonzero(y != y) else y
 
 
 def _numpy_complex(re: Array, im: Array) -> Array:
@@ -118,7 +118,7 @@ conj = _op("conj", COMPLEX)
 # The compiler takes complex values apart at these three, so their expansions never run.
 real = _op("real", COMPLEX, numpy=lambda z: z.real, result=real_of, complex=lambda z: z.real)
 imag = _op("imag", COMPLEX, numpy=lambda z: z.imag, result=real_of, complex=lambda z: z.imag)
-complex = _op(
+complex: Elementwise = _op(
     "complex",
     FLOAT,
     numpy=_numpy_complex,
@@ -134,7 +134,7 @@ cast = _op(  # among real dtypes, or among complex ones
     cuda="({R}){0}",
     cpu="{0}.astype({R})",
 )
-where = _op(
+where: Elementwise = _op(
     "where",
     ALL,
     jvp=lambda t, y, c, a, b: where(c, _or_zero(t[1], a), _or_zero(t[2], b)),
@@ -180,6 +180,11 @@ def _share(y: Tensor, mine: Tensor, other: Tensor) -> Tensor:
     return where(mine == y, where(other == y, half, one), zero)
 
 
+def _cosine(side: Tensor, radius: Tensor) -> Tensor:
+    """`side / radius`. At the origin it is zero, and so are its derivatives."""
+    return zdiv(side, where(radius == 0, literal(math.inf, radius.dtype), radius))
+
+
 _SHARES = [_share, lambda y, a, b: _share(y, b, a)]
 abs = _op(
     "abs",
@@ -191,7 +196,7 @@ abs = _op(
 sign = _op("sign", NUMBER, jvp=_sign_jvp, expand=expansions.sign)
 maximum = _op("maximum", ORDERED, partials=_SHARES, cuda="{0} > {1} || {0} != {0} ? {0} : {1}")
 minimum = _op("minimum", ORDERED, partials=_SHARES, cuda="{0} < {1} || {0} != {0} ? {0} : {1}")
-hypot = _op("hypot", FLOAT, partials=[lambda y, a, b: zdiv(a, y), lambda y, a, b: zdiv(b, y)])
+hypot = _op("hypot", FLOAT, partials=[lambda y, a, b: _cosine(a, y), lambda y, a, b: _cosine(b, y)])
 copysign = _op("copysign", FLOAT, partials=[lambda y, a, b: sign(a) * sign(y), None])
 remainder = _op(
     "remainder", REAL, partials=[lambda *_: 1, lambda y, a, b: -(a // b)], expand=expansions.remainder
@@ -216,7 +221,7 @@ floor_divide = _op(
 floor = _op("floor", FLOAT, partials=[None])
 ceil = _op("ceil", FLOAT, partials=[None])
 trunc = _op("trunc", FLOAT, partials=[None])
-rint = _op("rint", FLOAT, partials=[None])
+rint: Elementwise = _op("rint", FLOAT, partials=[None])
 nextafter = _op("nextafter", FLOAT, partials=[lambda *_: 1, None])
 
 # Powers, exponentials and logarithms.
@@ -246,7 +251,7 @@ def _weight(a: Tensor, b: Tensor) -> Tensor:
 square = _op("square", NUMBER, partials=[lambda y, x: 2 * x], expand=lambda x: x * x)
 sqrt = _op("sqrt", jvp=lambda t, y, x: zdiv(0.5 * t[0], y))
 rsqrt = _op("rsqrt", numpy=lambda x: 1 / np.sqrt(x), jvp=lambda t, y, x: zdiv(zmul(t[0], -0.5 * y), x))
-pow = _op(
+pow: Elementwise = _op(
     "pow",
     NUMBER,
     numpy=_numpy_pow,
@@ -261,7 +266,7 @@ pow = _op(
 exp = _op("exp", partials=[lambda y, x: y])
 exp2 = _op("exp2", partials=[lambda y, x: y * math.log(2)])
 expm1 = _op("expm1", partials=[lambda y, x: exp(x)])
-log = _op("log", jvp=_over(lambda y, x: x))
+log: Elementwise = _op("log", jvp=_over(lambda y, x: x))
 log2 = _op("log2", jvp=lambda t, y, x: zdiv(t[0] / math.log(2), x))
 log10 = _op("log10", jvp=lambda t, y, x: zdiv(t[0] / math.log(10), x))
 log1p = _op("log1p", jvp=_over(lambda y, x: 1 + x))
@@ -283,7 +288,6 @@ erfc = _op(
     FLOAT,
     numpy=_scipy("erfc"),
     partials=[lambda y, x: -2 / math.sqrt(math.pi) * exp(-square(x))],
-    cpu=None,
 )
 
 # Circular and hyperbolic functions.
@@ -301,14 +305,14 @@ def _atan2_jvp(t: Tangents, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 sin = _op("sin", partials=[lambda y, x: cos(x)])
-cos = _op("cos", partials=[lambda y, x: -sin(x)])
+cos: Elementwise = _op("cos", partials=[lambda y, x: -sin(x)])
 tan = _op("tan", partials=[lambda y, x: sech2(1j * x) if x.dtype.kind == "c" else 1 + square(y)])
 sinh = _op("sinh", partials=[lambda y, x: cosh(x)])
-cosh = _op("cosh", partials=[lambda y, x: sinh(x)])
+cosh: Elementwise = _op("cosh", partials=[lambda y, x: sinh(x)])
 tanh = _op(
     "tanh", partials=[lambda y, x: sech2(x)], cuda={"float32": "tanh32({0})", "f": "tanh({0})"}
 )  # 1 - y**2 has no digits left where tanh saturates
-sech2 = _op(
+sech2: Elementwise = _op(
     "sech2",
     numpy=_numpy_sech2,
     partials=[lambda y, x: -2 * y * tanh(x)],

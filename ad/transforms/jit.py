@@ -9,6 +9,8 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
 import pullback.tree as tree
 from pullback.core.caching import BoundedCache, exact_key
 from pullback.core.devices import Device, common_engine, following, resolve
@@ -173,6 +175,10 @@ def _static_arguments(f: Callable[..., Any], numbers: Any, names: Any) -> tuple[
     return numbers, names
 
 
+def _array_as_tensor(leaf: Any) -> Any:
+    return boundary.as_tensor("jit", leaf) if isinstance(leaf, np.ndarray) else leaf
+
+
 def jit(
     fun: Callable[P, R],
     *,
@@ -189,6 +195,8 @@ def jit(
 
     @functools.wraps(fun)
     def compiled(*args: Any, **kwargs: Any) -> Any:
+        if state.debug:
+            return fun(*tree.map(_array_as_tensor, args), **tree.map(_array_as_tensor, kwargs))
         static: dict[Any, Any] = {}
         if numbers or names:
             static = {i: x for i, x in enumerate(args) if i in numbers or i - len(args) in numbers}

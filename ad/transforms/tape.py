@@ -133,14 +133,15 @@ class Tape(Trace):
                 return op.require(op.decomposition, "jvp or vjp")(*operands, **params)
             pullback = _pullbacks.put(key, Pullback(op, specs, params, active))
         result = op(*primals, **params)
+        pull = state.debug(op, pullback) if state.debug else pullback
         if op.multiple:
             values = (*primals, *result)
-            return self._fork(result, pullback.live, pullback, [values[i] for i in pullback.saved], parents)
+            return self._fork(result, pullback.live, pull, [values[i] for i in pullback.saved], parents)
         if not pullback.live[0]:
             return result
         primals.append(result)
         saved = tuple([primals[i] for i in pullback.saved]) if pullback.saved else ()
-        return Taped(self, result, Node(pullback, saved, tuple(parents)))
+        return Taped(self, result, Node(pull, saved, tuple(parents)))
 
     def _by_vjp_rule(
         self,
@@ -152,6 +153,7 @@ class Tape(Trace):
     ) -> Any:
         assert op.vjp_rule
         result, pull = op.vjp_rule(active, *primals, **params)
+        pull = state.debug(op, pull) if state.debug else pull
         results, specs = op.unpack(result), [x.spec for x in primals]
 
         def pullback(pull: Any, cotangents: Tangents) -> Tangents:
@@ -194,7 +196,7 @@ def backpropagate(roots: Sequence[Node | None], seeds: Tangents, release: bool =
     sums: dict[Node, Any] = {}
     queue: list[tuple[int, Node]] = []
     add, push, pop = scalar.add, heapq.heappush, heapq.heappop
-    found = {}
+    found: dict[Node, Tensor] = {}
     nodes, cotangents = roots, seeds
     while True:
         for parent, cotangent in zip(nodes, cotangents):

@@ -49,7 +49,7 @@ inline float quick_sqrt(float x) {
   float r;
   asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x));
   float s = x * r;
-  return fmaf(fmaf(-s, s, x), 0.5f * r, s);
+  return fmaf(fmaf(-s, s, x), 0.5f * fabsf(r), s);  // fabsf: a negative subnormal must give NaN too
 }
 
 // ---- Reductions ----

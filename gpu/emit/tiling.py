@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pullback.compiler.region import Access, Region, Space
 
 _THREADS = 256
+_REGISTERS = 1 << 16  # of a multiprocessor
 _MAX_ROW_BLOCKS = 65535
 _ITEMS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # few choices, so that a new width rarely compiles
 _SMALL = 1 << 12  # elements, below which the plainest kernel is as fast as any
@@ -65,7 +66,15 @@ def choose(region: Region, space: Space, multiprocessors: int) -> Tiling:
     if any(node.kind == "reduce" for node in region.nodes):
         if 2 * len(turned) > len(full) and "columns" not in kinds:
             return _strided_rows(rows, columns, itemsize)
-        return _rows(rows, vectors, vector, itemsize, multiprocessors, "columns" in kinds)
+        sums = sum(len(sink.nodes) for sink in region.sinks if sink.kind == "columns")
+        tiling = _rows(rows, vectors, vector, itemsize, multiprocessors, sums > 0)
+        # Left alone, the compiler spends registers that more blocks would put to better use.
+        loads = {node.detail[0] for node in region.nodes if node.kind == "load" and not node.per_row}
+        live = sum(any(space.accesses[load].rows) for load in loads) + sums + 1
+        registers = max(64, (live * tiling.elements + 16) * itemsize // 4)
+        residents = max(1, _REGISTERS // (tiling.threads * registers))
+        row_blocks = min(tiling.grid[1], residents * multiprocessors) if sums else tiling.grid[1]
+        return tiling._replace(residents=residents, grid=(1, row_blocks))
 
     across = min(_power_above(vectors), _THREADS)
     if "columns" in kinds:
@@ -100,8 +109,7 @@ def _rows(
         across *= 2
     across = min(across, 512)
     items, down = next(n for n in _ITEMS if n * across >= vectors), max(1, _THREADS // across)
-    limit = 4 * multiprocessors if sums_columns else _MAX_ROW_BLOCKS
-    return Tiling(across, down, vector, items, (1, min(ceil_div(rows, down), limit)), False)
+    return Tiling(across, down, vector, items, (1, min(ceil_div(rows, down), _MAX_ROW_BLOCKS)), False)
 
 
 def _strided_rows(rows: int, columns: int, itemsize: int) -> Tiling:

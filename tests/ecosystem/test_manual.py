@@ -1,0 +1,41 @@
+"""The examples, and the code in the README and the manual."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/options.py"})
+NEEDS_GPU = "# needs a GPU"
+
+
+def run(*arguments, cwd):
+    done = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_example_checks_itself(path, device, tmp_path):
+    output = run(path, "--small", "--device", device, cwd=tmp_path)
+    assert f"running on {device}" in output
+    assert "expected" in output
+
+
+def pages():
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        blocks = re.findall(r"^```python\n(.*?)^```", path.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+        plain = [block for block in blocks if not block.startswith(NEEDS_GPU)]
+        if plain:
+            yield pytest.param(plain, id=path.name)
+        if plain != blocks:
+            yield pytest.param(blocks, id=f"{path.name}-cuda", marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize("blocks", list(pages()))
+def test_page_runs(blocks, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(blocks), "utf-8")
+    run("-W", "error::RuntimeWarning", "page.py", cwd=tmp_path)

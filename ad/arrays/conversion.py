@@ -11,14 +11,15 @@ from pullback.arrays.manipulation import stack
 from pullback.arrays.promotion import ArrayLike, convert, created
 from pullback.core import dtypes as dt
 from pullback.core.devices import Device, resolve
+from pullback.core.eager import is_eager
 from pullback.core.engine import BackendKind
-from pullback.core.spec import Spec
-from pullback.core.tensor import DLPACK_DEVICES, Tensor, Tracer
+from pullback.core.spec import MAX_RANK, Spec
+from pullback.core.tensor import DLPACK_DEVICES, Tensor
 from pullback.errors import ArgumentError, DeviceError, DTypeError, OutOfRangeError, ShapeError
-from pullback.ops import views
+from pullback.ops import scalar, views
 from pullback.ops.transfer import transfer
 
-__all__ = ["array", "asarray", "from_dlpack"]
+__all__ = ["array", "asarray", "copy", "from_dlpack"]
 
 
 def asarray(
@@ -39,8 +40,8 @@ def asarray(
     wanted = None if dtype is None else dt.as_dtype(dtype)
     if isinstance(obj, Tensor):
         x = obj.weakened(False)
-        if copy and x.engine and not isinstance(x, Tracer):  # it may share another library's memory
-            x = Tensor(*x.engine.from_dlpack(x, True), x.engine)
+        if copy and x.engine and is_eager([x]):  # it may share another library's memory
+            x = scalar.where(views.literal(True, dt.bool_), x, x)
     elif isinstance(obj, np.ndarray | list | tuple) or not _on_cuda(obj):
         x = unplaced(obj, wanted, copy)
     else:
@@ -76,23 +77,27 @@ def array(
     return asarray(views.reshaped(x, (1,) * (ndmin - x.ndim) + x.shape), requires_grad=requires_grad)
 
 
+def copy(x: ArrayLike, /) -> Tensor:
+    """The same values, in memory that no other library shares. Derivatives pass through."""
+    return asarray(x, copy=True)
+
+
 def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> Tensor:
     """Another library's array as a tensor on the same device: a snapshot, or with `copy=False` a view."""
     if isinstance(x, Tensor):
         return asarray(x, device=device, copy=copy)
-    if hasattr(x, "__dlpack_device__"):
-        code, index = x.__dlpack_device__()
-    elif hasattr(x, "__cuda_array_interface__"):
-        code, index = DLPACK_DEVICES[BackendKind.CUDA], None
-    else:
+    if not (hasattr(x, "__dlpack__") or _on_cuda(x)):
         raise DTypeError(f"from_dlpack: a {type(x).__name__} has no __dlpack__ method; use asarray")
-    if code == DLPACK_DEVICES[BackendKind.CUDA]:
-        engine = resolve(device if str(device).startswith("cuda") else f"cuda:{index or 0}")
-        engine = engine if index is None or engine == f"cuda:{index}" else resolve(f"cuda:{index}")
-    elif code in _HOST_MEMORY:
-        engine = resolve("cpu")
+    target = resolve(device)
+    if not hasattr(x, "__dlpack__"):  # the CUDA array interface names no device
+        home = target.name if target.kind is BackendKind.CUDA else "cuda"
+    elif _on_cuda(x):
+        home = f"cuda:{x.__dlpack_device__()[1]}"
+    elif (code := x.__dlpack_device__()[0]) in _HOST_MEMORY:
+        home = "cpu"
     else:
         raise DeviceError(f"from_dlpack: DLPack device type {int(code)} is not CPU or CUDA; move the array")
+    engine = target if target.name == home else resolve(home)
     return asarray(Tensor(*engine.from_dlpack(x, copy), engine), device=device, copy=copy and None)
 
 
@@ -110,8 +115,8 @@ def unplaced(obj: ArrayLike, dtype: dt.DType | None = None, copy: bool | None = 
     if isinstance(obj, list | tuple):
         if copy is False:
             raise ArgumentError(f"asarray: a {type(obj).__name__} must be copied; leave out copy=False")
-        if _holds_tensor(obj):
-            parts = [x if isinstance(x, Tensor) else unplaced(x, dtype) for x in obj]
+        if any(issubclass(kind, Tensor) for kind in _leaf_types(obj)):
+            parts = [_part(x, dtype) for x in obj]
             if len({x.shape for x in parts}) > 1:
                 raise ShapeError(_RAGGED)
             return stack(parts)
@@ -135,15 +140,24 @@ def unplaced(obj: ArrayLike, dtype: dt.DType | None = None, copy: bool | None = 
 _RAGGED = "asarray: the nested lists are ragged; pad them to one length, or keep a list of tensors"
 
 
-def _holds_tensor(level: Any) -> bool:
-    for _ in range(64):
+def _part(obj: Any, dtype: dt.DType | None) -> Tensor:
+    """An entry of a list that holds tensors. Python numbers give way to the dtype of those."""
+    if isinstance(obj, Tensor):
+        return obj if dtype is None else convert(obj, dtype)
+    return unplaced(obj, dtype).weakened(dtype is None and _leaf_types([obj]) <= dt.OF_PYTHON.keys())
+
+
+def _leaf_types(level: Any) -> set[type]:
+    """The types of what nested lists hold."""
+    found: set[type] = set()
+    for _ in range(MAX_RANK + 1):
         kinds = set(map(type, level))
-        if any(issubclass(kind, Tensor) for kind in kinds):
-            return True
-        if not any(issubclass(kind, list | tuple) for kind in kinds):
+        nested = tuple(kind for kind in kinds if issubclass(kind, list | tuple))
+        found |= kinds.difference(nested)
+        if not nested:
             break
-        level = list(itertools.chain.from_iterable(x for x in level if isinstance(x, list | tuple)))
-    return False
+        level = list(itertools.chain.from_iterable(x for x in level if isinstance(x, nested)))
+    return found
 
 
 def _is_frozen(data: Any) -> bool:

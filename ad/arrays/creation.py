@@ -127,7 +127,6 @@ def _known(value: Any) -> Any:
 
 def arange(
     start: Any,
-    /,
     stop: Any = None,
     step: Any = 1,
     dtype: dt.DTypeLike = None,
@@ -160,7 +159,6 @@ def arange(
 def linspace(
     start: ArrayLike,
     stop: ArrayLike,
-    /,
     num: int = 50,
     endpoint: bool = True,
     *,
@@ -192,7 +190,6 @@ def linspace(
 def logspace(
     start: ArrayLike,
     stop: ArrayLike,
-    /,
     num: int = 50,
     endpoint: bool = True,
     base: float = 10.0,

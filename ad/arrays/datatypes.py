@@ -49,7 +49,7 @@ def _dtype_of(x: Any) -> dt.DType:
 
 
 def astype(
-    x: ArrayLike, dtype: dt.DTypeLike, /, *, copy: bool = True, device: Device | None = None
+    x: ArrayLike, /, dtype: dt.DTypeLike, *, copy: bool = True, device: Device | None = None
 ) -> Tensor:
     """`x` in another dtype. A real dtype takes the real part. `copy` has no effect on immutable values."""
     y = convert(operand(x).weakened(False), dt.as_dtype(dtype))

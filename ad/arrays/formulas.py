@@ -26,7 +26,6 @@ __all__ = [
     "bitwise_not",
     "clip",
     "conjugate",
-    "copy",
     "deg2rad",
     "degrees",
     "fabs",
@@ -49,14 +48,7 @@ __all__ = [
     "true_divide",
 ]
 
-absolute, conjugate, copy, mod, power, true_divide = (
-    ew.abs,
-    ew.conj,
-    ew.positive,
-    ew.remainder,
-    ew.pow,
-    ew.divide,
-)
+absolute, conjugate, mod, power, true_divide = ew.abs, ew.conj, ew.remainder, ew.pow, ew.divide
 arccos, arccosh, arcsin, arcsinh = ew.acos, ew.acosh, ew.asin, ew.asinh
 arctan, arctan2, arctanh = ew.atan, ew.atan2, ew.atanh
 invert = bitwise_not = ew.bitwise_invert

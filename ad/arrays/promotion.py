@@ -31,6 +31,8 @@ def operand(x: ArrayLike) -> Tensor:
         return x
     if type(x) in dt.OF_PYTHON and not (type(x) is int and x.bit_length() > 63):
         return literal(x, dt.OF_PYTHON[type(x)])
+    if isinstance(x, np.number | np.bool_) and x.dtype in dt.ALL:
+        return literal(x, dt.as_dtype(x.dtype))
     if isinstance(x, list | tuple | range | np.generic | int | float | complex):
         return xp.conversion.unplaced(x)
     return xp.asarray(x, device="cpu" if isinstance(x, np.ndarray) else None)

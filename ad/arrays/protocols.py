@@ -37,7 +37,8 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict
             and getattr(theirs, name, None) is ufunc
             and hasattr(ours, name)
         ):
-            return getattr(ours, name)(*inputs)
+            # NumPy hands over its scalars as 0-d arrays, which would count as being on the CPU.
+            return getattr(ours, name)(*(x[()] if isinstance(x, np.ndarray) else x for x in inputs))
 
     def plain(x: Any) -> Any:
         return np.asarray(x) if isinstance(x, Tensor) else x
@@ -58,13 +59,15 @@ def to_dlpack(x: Tensor, stream: Any, max_version: Any, dl_device: Any, copy: bo
         if copy is False or dl_device[0] != DLPACK_DEVICES[BackendKind.CPU]:
             raise BufferError(f"DLPack: the tensor is on {x.device}; move it with to_device first")
         x, stream = x.to_device("cpu"), None
-    engine = x.engine or resolve("cpu")
-    if engine.kind is BackendKind.CPU and not (
-        x.data.flags.writeable and min(x.data.strides, default=0) >= 0
-    ):
-        # Some consumers abort on negative strides, and the older protocol refuses read-only memory.
-        copy = True if copy is None else copy
-    data = np.asarray(x.data) if engine.kind is BackendKind.CPU else x.data
+    engine, data = x.engine or resolve("cpu"), x.data
+    if engine.kind is BackendKind.CPU:
+        data = np.asarray(data).view()
+        if max_version is not None and max_version[0] >= 1:
+            data.flags.writeable = False
+        elif not data.flags.writeable and copy is None:  # the older protocol refuses read-only memory
+            copy = True
+        if min(data.strides, default=0) < 0 and copy is None:  # PyTorch aborts on these
+            copy = True
     return engine.to_dlpack(data, x.spec, stream=stream, max_version=max_version, copy=copy)
 
 

@@ -20,11 +20,11 @@ _inferred: BoundedCache[Hashable, tuple[Spec, ...]] = BoundedCache(8192)
 class Staged(Tracer):
     """A variable of the program that is being recorded. It has no value."""
 
-    __slots__ = ("var",)
+    __slots__ = ("variable",)
 
     def __init__(self, trace: StagingTrace, var: Var) -> None:
         self.trace, self.spec, self.engine, self.weak = trace, var.spec, trace.engine, False
-        self.var = var
+        self.variable = var
 
     def concrete(self, use: str) -> Tensor:
         raise TracerError(
@@ -46,7 +46,7 @@ class StagingTrace(Trace):
     def atom(self, tensor: Tensor) -> Atom:
         """How the program refers to `tensor`."""
         if isinstance(tensor, Staged) and tensor.trace is self:
-            return tensor.var
+            return tensor.variable
         tensor.trace.check_open()
         if is_literal(tensor):
             return Literal(tensor.data, tensor.spec)
@@ -92,7 +92,7 @@ class StagingTrace(Trace):
                 constants[var] = tensor.data
             else:
                 captured[var] = tensor
-        variables = [*captured, *(tracer.var for tracer in inputs)]
+        variables = [*captured, *(tracer.variable for tracer in inputs)]
         return Program(variables, constants, self.equations, outputs).pruned(), list(captured.values())
 
 

@@ -155,8 +155,9 @@ def soft_sign(x: ArrayLike) -> Tensor:
 def squareplus(x: ArrayLike, b: ArrayLike = 4.0) -> Tensor:
     """`(x + sqrt(x**2 + b)) / 2`."""
     half, quarter = promote("squareplus", 0.5 * real_float("squareplus", x), b / 4, dtypes=FLOAT)
-    root = xp.hypot(half, xp.sqrt(quarter))
-    return xp.where(half < 0, quarter / (root - half), root + half)
+    size = xp.where(half < 0, -half, half)  # unlike `abs`, this has a derivative at 0
+    total = size + xp.hypot(half, xp.sqrt(quarter))
+    return xp.where(half < 0, quarter / total, xp.where(xp.isinf(half), 2 * half, total))
 
 
 @family.composite(FLOAT)

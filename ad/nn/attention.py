@@ -43,7 +43,7 @@ def dot_product_attention(
     if not (fits and q.shape[-1] == k.shape[-1] and k.shape[-2] and q.shape[-2] % k.shape[-2] == 0):
         raise ShapeError(
             "dot_product_attention: needs a query (..., targets, heads, depth), and a key and a value "
-            f"(..., sources, groups, depth) whose groups divide the heads; got {q.spec}, {k.spec} and {v.spec}"
+            f"(..., sources, groups, depth) whose groups divide heads; got {q.spec}, {k.spec} and {v.spec}"
         )
     *batch, targets, heads, depth = q.shape
     sources, groups = k.shape[-3:-1]

@@ -16,13 +16,8 @@ __all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm", "standardize"]
 
 
 def _scale(peak: Tensor, eps: ArrayLike) -> Tensor:
-    """A power of two, 1 for all but extreme values, under which the squares of values up to `peak` fit."""
-    eighth = xp.finfo(peak).maxexp // 8
-    limit, shrink = 2.0 ** (3 * eighth), 2.0 ** (-5 * eighth)
-    scale = xp.where(peak > limit, shrink, xp.ones_like(peak))
-    if isinstance(eps, float) and eps > limit**-2:  # it hides any square that underflows
-        return scale
-    return xp.where(xp.maximum(peak, xp.stop_gradient(eps**0.5)) < 1 / limit, 1 / shrink, scale)
+    """A factor that brings values up to `peak`, and the root of `eps`, to about 1, so that squares fit."""
+    return 1 / xp.maximum(peak, xp.stop_gradient(eps) ** 0.5 + xp.finfo(peak).tiny)
 
 
 def _over_rms(x: Tensor, axes: Shape, eps: ArrayLike, scale: Tensor, where: ArrayLike = None) -> Tensor:
@@ -33,7 +28,7 @@ def _standardized(x: Tensor, axes: Shape, eps: ArrayLike, where: ArrayLike = Non
     low = xp.min(x.detach(), axes, keepdims=True, initial=math.inf, where=where)
     high = xp.max(x.detach(), axes, keepdims=True, initial=-math.inf, where=where)
     # The result ignores a shift and a scale. This shift is exact where the mean dwarfs the spread.
-    shift = xp.clip(0.0, low, high)
+    shift = xp.minimum(xp.maximum(low, 0), high)
     scale = _scale(xp.maximum(high - shift, shift - low), eps)
     x = (x - shift) * scale
     return _over_rms(x - xp.mean(x, axes, keepdims=True, where=where), axes, eps, scale, where)
@@ -113,7 +108,7 @@ def group_norm(
     axis = as_axis("group_norm", axis, x.ndim)
     if not axis or num_groups < 1 or x.shape[axis] % num_groups:
         raise ShapeError(
-            f"group_norm: axis {axis} of {x.spec} must follow the batch axis and split into {num_groups} groups"
+            f"group_norm: axis {axis} of {x.spec} must follow the batch and split into {num_groups} groups"
         )
     groups = xp.reshape(x, (*x.shape[:axis], num_groups, x.shape[axis] // num_groups, *x.shape[axis + 1 :]))
     y = _standardized(groups, tuple(i for i in range(1, groups.ndim) if i != axis), eps)

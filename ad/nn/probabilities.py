@@ -131,7 +131,7 @@ def cross_entropy(logits: ArrayLike, labels: ArrayLike, *, axis: int = -1, where
 
 @family.composite(dt.FLOAT)
 def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Tensor:
-    """The loss of each element: `-labels * log(p) - (1 - labels) * log(1 - p)`, with `p = sigmoid(logits)`."""
+    """For each element, `-labels * log(p) - (1 - labels) * log(1 - p)`, with `p = sigmoid(logits)`."""
     x, labels = real_float("binary_cross_entropy", logits), operand(labels)
     p = labels if labels.dtype.kind == "f" and not labels.weak else labels.astype(x.dtype)
     return weighted(softplus(-x), p) + weighted(softplus(x), 1 - p)

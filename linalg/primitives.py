@@ -8,6 +8,7 @@ but their indices are in range. Below, `a` is m by n and k = min(m, n).
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -172,4 +173,5 @@ def _eig(a: Spec, *, vectors: bool) -> tuple[Spec, ...]:
 
 
 for _op in family.ops:
-    family.implement(_op, BackendKind.CPU, lazy(f"pullback.linalg.lapack:{_op.name.removeprefix('linalg.')}"))
+    family.implement(_op, BackendKind.CPU, partial(lazy("pullback.linalg.native:plan"), _op))
+    family.native(_op, partial(lazy("pullback.linalg.native:routine"), _op))

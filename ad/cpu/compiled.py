@@ -12,7 +12,7 @@ from pullback.core.primitive import MultiPrimitive
 from pullback.core.program import Atom, Equation, Program, Var
 from pullback.cpu.assembler import Routine
 from pullback.cpu.interpreter import Interpreter, peak_bytes, plan_step
-from pullback.cpu.segment import Segment, as_program, routine_of, storage
+from pullback.cpu.segment import Segment, joined, routine_of, storage
 from pullback.ops import views
 
 _native = MultiPrimitive("native")  # (*inputs, segment). Only the programs of this module hold it.
@@ -41,7 +41,8 @@ def _segment(
     outputs = tuple(results.values())
     if set(outputs) == set(program.outputs) and len(outputs) == len(program.outputs):
         outputs = program.outputs  # type: ignore[assignment]
-    segment = Segment(Program(inputs, constants, equations, outputs), [routine for _, routine in steps])
+    whole = joined(Program(inputs, constants, equations, outputs), [routine for _, routine in steps])
+    segment = Segment(whole, len(inputs), [var.spec for var in outputs])
     return [Equation(_native, inputs, outputs, {"segment": segment}), *reshapes]
 
 
@@ -92,7 +93,8 @@ class Compiled(Executable):
 
         def alone(equation: Equation) -> Callable[..., Sequence[Array]]:
             routine = routines.get(equation.outputs)
-            return Segment(as_program(equation), [routine]).run if routine else plan_step(equation)
+            results = [var.spec for var in equation.outputs]
+            return Segment(routine, len(equation.inputs), results).run if routine else plan_step(equation)
 
         clock: list[float] = []
         Interpreter(self._fused, alone).run(*inputs, clock=clock)

@@ -357,26 +357,38 @@ def acos(x: Value) -> Value:
 
 @functools.lru_cache(8)
 def _scaled_erfc(degree: int) -> Sequence[float]:
-    """`erfc(x) * exp(x * x)` from 1 to 6, as a polynomial in `t = 2.8 * (x - 1) / (x + 1) - 1`."""
+    """`erfc(x) * exp(x * x) * (1 + 2 * x)` from 0 to 26.5, as a polynomial in `(x - 4) / (x + 4)`.
 
-    # Interpolation near Chebyshev's points, in exact arithmetic. The points are short, so their squares are exact.
-    cosines = (math.cos(math.pi * (k + 0.5) / (degree + 1)) for k in range(degree + 1))
-    xs = [float(np.float32((3.8 + t) / (1.8 - t))) for t in cosines]
-    ts = [Fraction(2.8) * (Fraction(x) - 1) / (Fraction(x) + 1) - 1 for x in xs]
-    slopes = [Fraction(math.erfc(x)) * Fraction(math.exp(x * x)) for x in xs]
+    It interpolates near Chebyshev's points, in exact arithmetic. The points are short, so that their
+    squares are exact.
+    """
+    nodes = (0.869 * math.cos(math.pi * (k + 0.5) / (degree + 1)) - 0.131 for k in range(degree + 1))
+    xs = [Fraction(float(np.float32(4 * (1 + t) / (1 - t)))) for t in nodes]
+    ts = [(x - 4) / (x + 4) for x in xs]
+    slopes = [Fraction(math.erfc(x)) * Fraction(math.exp(x * x)) * (1 + 2 * x) for x in xs]
     for k in range(1, degree + 1):  # Newton's divided differences
         slopes[k:] = [(b - a) / (u - t) for a, b, t, u in zip(slopes[k - 1 :], slopes[k:], ts, ts[k:])]
     powers: list[Fraction] = []
     for t, slope in zip(ts[::-1], slopes[::-1]):
-        powers = [lower - t * same for lower, same in zip([slope, *powers], [*powers, 0])]
+        powers = [lower - t * same for lower, same in zip([slope, *powers], [*powers, Fraction(0)])]
     return list(map(float, powers))
 
 
+def _tail(size: Value) -> Value:
+    """`erfc` of a number that is not negative."""
+    x = where(size > 28, 28, size)
+    scaled = _polynomial((x - 4) / (x + 4), _scaled_erfc(_by_width(x, 10, 22))) / fma(x, 2, 1)
+    return exp(-(x * x)) * fma(fma(-x, x, x * x), scaled, scaled)  # with what rounding the square lost
+
+
+def _erf_series(x: Value) -> Value:
+    terms = ((-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(_by_width(x, 11, 19)))
+    return x * _polynomial(x * x, (2 / math.sqrt(math.pi) * term for term in terms))
+
+
 def erf(x: Value) -> Value:
-    terms = (
-        2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1))
-        for k in range(_by_width(x, 11, 19))
-    )
-    size = where(abs(x) > 6, 6, abs(x))
-    scaled = _polynomial(fma((size - 1) / (size + 1), 2.8, -1), _scaled_erfc(_by_width(x, 7, 17)))
-    return where(size < 1, x * _polynomial(x * x, terms), copysign(fma(-exp(-size * size), scaled, 1), x))
+    return where(abs(x) < 1, _erf_series(x), copysign(1 - _tail(where(abs(x) > 6, 6, abs(x))), x))
+
+
+def erfc(x: Value) -> Value:
+    return where(abs(x) < 0.5, 1 - _erf_series(x), where(x < 0, 2 - _tail(abs(x)), _tail(abs(x))))

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pullback.compiler.region import Region, Space, fused
+from pullback.compiler.region import Region, Space
 from pullback.core.dtypes import Array, int64
-from pullback.core.program import Equation, Program, Var
 from pullback.core.spec import Spec
 from pullback.cpu.assembler import Address, Assembler, Routine, aligned
 from pullback.cpu.emit import partial_results, plan_passes, write_combining, write_kernel
@@ -42,6 +41,4 @@ def routine(*operands: Spec, region: Region, space: Space, results: Sequence[Spe
 
 
 def plan(*operands: Spec, **params: Any) -> Callable[..., Sequence[Array]]:
-    inputs, outputs = tuple(map(Var, operands)), tuple(map(Var, params["results"]))
-    program = Program(inputs, {}, [Equation(fused, inputs, outputs, params)], outputs)
-    return Segment(program, [routine(*operands, **params)]).run
+    return Segment(routine(*operands, **params), len(operands), params["results"]).run

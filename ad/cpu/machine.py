@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pullback.compiler import disk_cache
+from pullback.core.dtypes import DType
 
 _lock = threading.RLock()  # LLVM's context and target machine are for one thread at a time
 _numbers = itertools.count()
@@ -41,6 +42,11 @@ def processor() -> Processor:
     return Processor(
         llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     )
+
+
+def vector_lanes(dtype: DType) -> int:
+    """How many values of a real dtype a vector should hold."""
+    return processor().vector_bytes // dtype.itemsize
 
 
 @functools.lru_cache(4)

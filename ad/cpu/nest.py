@@ -18,7 +18,26 @@ from pullback.cpu.machine import processor
 
 STRIDED = 2
 _CHEAP = frozenset(
-    ["add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where", "cast", "copysign", "equal", "not_equal", "less", "less_equal", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_invert"]
+    [
+        "add",
+        "subtract",
+        "multiply",
+        "negative",
+        "abs",
+        "maximum",
+        "minimum",
+        "where",
+        "cast",
+        "copysign",
+        "equal",
+        "not_equal",
+        "less",
+        "less_equal",
+        "bitwise_and",
+        "bitwise_or",
+        "bitwise_xor",
+        "bitwise_invert",
+    ]
 )
 _TILE = 64  # elements of the vector dimension: a block is a multiple of it, and a transposed block just one
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,11 +10,16 @@ from pullback.compiler.memory import Lifetime, plan_arena
 from pullback.compiler.schedule import schedule
 from pullback.core.dtypes import Array, int64
 from pullback.core.engine import BackendKind
-from pullback.core.program import Atom, Equation, Literal, Program, Var
+from pullback.core.program import Atom, Equation, Literal, Program
 from pullback.core.registry import registry
-from pullback.core.state import state
+from pullback.core.spec import Spec
+from pullback.core.staging import stage
+from pullback.core.state import setting, state
+from pullback.core.tensor import Tensor
 from pullback.cpu.assembler import ALIGNMENT, ERROR, UNREPORTED, Address, Assembler, Routine
+from pullback.cpu.interpreter import Step
 from pullback.cpu.runtime import FATAL, REPORTED, runtime
+from pullback.cpu.tiers import compile_mode
 from pullback.errors import OutOfMemoryError
 from pullback.ops import views
 
@@ -86,20 +91,26 @@ def inlined(program: Program) -> Routine | None:
     return joined(program, routines) if len(routines) == len(program.equations) else None
 
 
+def traced(f: Callable[..., Sequence[Tensor]], *operands: Spec) -> Routine | None:
+    """A function from tensors to a list of tensors as one routine, or None if some op of it runs in Python."""
+    with setting("engine", None):
+        program, captured = stage(f, operands)
+    return inlined(program.closed_over(captured))
+
+
 def _new_arena(nbytes: int) -> Array:
     memory = np.empty(nbytes + ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % ALIGNMENT :]
 
 
 class Segment:
-    """A scheduled program that is native from start to end. Threads may run it at once."""
+    """A routine as a function of arrays. Threads may run it at once."""
 
-    def __init__(self, program: Program, routines: Sequence[Routine]) -> None:
-        routine, self._assembler = joined(program, routines), Assembler()
-        arrays = len(program.inputs) + len(program.outputs)
+    def __init__(self, routine: Routine, operands: int, results: Sequence[Spec]) -> None:
+        self._assembler, arrays = Assembler(), operands + len(results)
         routine.emit(self._assembler, *(Address(3 + i) for i in range(arrays)), Address(2))
         self.arena_bytes, self._code, self._enter = routine.scratch, self._assembler.code(), runtime().enter
-        self._results = [(spec.shape, spec.dtype) for spec in program.output_specs]
+        self._results = [(spec.shape, spec.dtype) for spec in results]
         self._failures = self._assembler.failures
         self._status = np.array([0, 0, *[UNREPORTED] * (2 * len(self._failures))], int64)
 
@@ -133,7 +144,6 @@ class Segment:
                 failure.report(int(status[word + 1]))
 
 
-def as_program(equation: Equation) -> Program:
-    """The program of one equation, which takes each of its operands."""
-    inputs = tuple(Var(atom.spec) for atom in equation.inputs)
-    return Program(inputs, {}, [equation._replace(inputs=inputs)], equation.outputs)
+def as_function(routine: Routine, operands: int, results: Sequence[Spec]) -> Step | None:
+    """A function from that many arrays to a list of results, for a plan. None if compiling is turned off."""
+    return None if compile_mode() == "never" else Segment(routine, operands, results).run

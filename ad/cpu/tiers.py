@@ -78,11 +78,15 @@ def _interpreter(program: Program) -> Interpreter:
     return Interpreter(schedule(program, BackendKind.CPU, fusing=False))
 
 
-def executable(program: Program) -> Executable:
-    """What runs `program`, as `PULLBACK_CPU_COMPILE` chooses."""
+def compile_mode() -> str:
+    """The value of `PULLBACK_CPU_COMPILE`."""
     mode = os.environ.get("PULLBACK_CPU_COMPILE") or "auto"
     if mode not in ("auto", "always", "never"):
         raise ArgumentError(f"PULLBACK_CPU_COMPILE must be auto, always or never; got {mode!r}")
-    if mode == "never" or os.name != "posix":  # the thread pool is written for POSIX
-        return _interpreter(program)
-    return Tiered(program, mode == "always")
+    return mode if os.name == "posix" else "never"  # the thread pool is written for POSIX
+
+
+def executable(program: Program) -> Executable:
+    """What runs `program`."""
+    mode = compile_mode()
+    return _interpreter(program) if mode == "never" else Tiered(program, mode == "always")

@@ -15,7 +15,6 @@ from pullback.core.dtypes import Array
 from pullback.core.engine import BackendKind
 from pullback.core.primitive import MultiPrimitive, Rule
 from pullback.core.program import Program
-from pullback.core.registry import lazy
 from pullback.core.spec import Spec
 from pullback.ops import core
 
@@ -77,5 +76,3 @@ def cond_plan(*_: Spec, branches: tuple[Program, Program]) -> Rule:
 core.implement(scan_op, BackendKind.CPU, scan_plan)
 core.implement(while_op, BackendKind.CPU, while_plan)
 core.implement(cond_op, BackendKind.CPU, cond_plan)
-for _op in (scan_op, while_op, cond_op):
-    core.native(_op, lazy(f"pullback.cpu.control:{_op.name}"))

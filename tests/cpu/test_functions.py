@@ -7,9 +7,9 @@ import pytest
 import pullback as pb
 from pullback.ops import scalar
 
+NAMES = "exp expm1 log log10 log1p sin cos tan erf erfc sinh cosh tanh asin acos atan asinh acosh atanh"
 UNARY = {
-    **{name: getattr(mpmath, name) for name in ["exp", "expm1", "log", "log10", "log1p", "sin", "cos", "tan", "erf"]},
-    **{name: getattr(mpmath, name) for name in ["sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh"]},
+    **{name: getattr(mpmath, name) for name in NAMES.split()},
     "exp2": lambda x: 2**x,
     "log2": lambda x: mpmath.log(x, 2),
     "rsqrt": lambda x: 1 / mpmath.sqrt(x),
@@ -40,6 +40,7 @@ def samples(dtype, count=150):
         2 ** rng.uniform(-8, 42, count),
         rng.uniform(0, 1.2, count),
         rng.uniform(0, 8, count),
+        rng.uniform(0, 28, count),
         1 + rng.standard_normal(count) * 2 ** rng.uniform(-50, -1, count),
         np.pi / 2 * np.rint(2 ** rng.uniform(0, 40, count)),
         np.log(float(info.max)) * rng.uniform(0.97, 1.07, count),
@@ -71,7 +72,7 @@ def worst_ulps(got, exact, *arrays):
 def test_within_four_ulps(name, dtype):
     x = samples(dtype)
     x = x[~np.isnan(by_numpy(name, x)) & (x != 0) & (abs(x) != 1)]
-    if name in ("exp", "exp2", "expm1", "sinh", "cosh", "tanh", "erf"):
+    if name in ("exp", "exp2", "expm1", "sinh", "cosh", "tanh", "erf", "erfc"):
         x = x[abs(x) < 1e6]  # mpmath is slow beyond, where `specials` has the limits
     assert worst_ulps(compiled(name, x), UNARY[name], x) <= 4
 
@@ -114,7 +115,8 @@ def test_integer_edges(dtype):
     info = np.iinfo(dtype)
     values = [n for n in (info.min, -7, -1, 0, 1, 2, 7, info.bits - 1, info.bits, info.max) if n >= info.min]
     a, b = (x.ravel() for x in np.meshgrid(*[np.array(values, dtype)] * 2))
-    names = ["floor_divide", "fmod", "remainder", "bitwise_left_shift", "bitwise_right_shift", "multiply", "maximum", "less"]
+    names = ["floor_divide", "fmod", "remainder", "multiply", "maximum", "less"]
+    names += "bitwise_left_shift", "bitwise_right_shift"
     results = pb.jit(lambda a, b: [getattr(scalar, name)(a, b) for name in names])(a, b)
     for name, got in zip(names, results):
         np.testing.assert_array_equal(got, by_numpy(name, a, b), name)
@@ -124,6 +126,6 @@ def test_casts():
     real = [np.bool_, np.int8, np.uint8, np.int32, np.uint32, np.int64, np.uint64, *FLOATS]
     arrays = [np.array([0, 1, 2.75, 100, 0.25]).astype(dtype) for dtype in real]
     arrays += [np.array([-3, -128, 5, 0, 127], np.int8), np.array([2**64 - 1, 2**63, 257, 256, 0], np.uint64)]
-    for x, results in zip(arrays, pb.jit(lambda xs: [[x.astype(d) for d in real] for x in xs])(arrays)):
+    for x, results in zip(arrays, pb.jit(lambda ys: [[y.astype(d) for d in real] for y in ys])(arrays)):
         for dtype, got in zip(real, results):
             assert_same(np.asarray(got), x.astype(dtype))

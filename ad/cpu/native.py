@@ -1,0 +1,25 @@
+"""What native CPU implementations of ops are made from. It is public as `pullback.extend.native`."""
+
+from pullback.cpu.assembler import Address, Assembler, Routine, Stepping, task_count
+from pullback.cpu.fortran import fortran_routine
+from pullback.cpu.ir import Builder, Pointer, Value, Variable
+from pullback.cpu.machine import vector_lanes
+from pullback.cpu.segment import as_function, traced
+from pullback.cpu.threads import thread_count
+
+__all__ = [
+    "Address",
+    "Assembler",
+    "Builder",
+    "Pointer",
+    "Routine",
+    "Stepping",
+    "Value",
+    "Variable",
+    "as_function",
+    "fortran_routine",
+    "task_count",
+    "thread_count",
+    "traced",
+    "vector_lanes",
+]

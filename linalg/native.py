@@ -1,0 +1,185 @@
+"""The primitives as native CPU code: generated loops for many small matrices, else direct LAPACK calls."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback.extend import MultiPrimitive, Primitive, Spec, lazy, native, real_of
+from pullback.linalg import native_lanes as lanes, native_lapack as lapack
+from pullback.linalg.native_numbers import Batch
+from pullback.linalg.primitives import Vectors
+
+Address, Routine = native.Address, native.Routine
+
+_MANY, _SMALL = 32, 32  # the least matrices, and their largest side, for which loops across the batch win
+_SERIAL = 64  # the largest side at which LAPACK leaves its own threads asleep
+
+
+class _Step(NamedTuple):
+    """A kernel over the batch. It gets a pointer for each buffer, one to `work` bytes, and `numbers`."""
+
+    write: Callable[..., None]
+    options: tuple[Hashable, ...]
+    numbers: Sequence[int]
+    work: int
+    across: bool = False  # whether it takes one matrix in each lane of its vectors
+
+
+def _write(b: native.Builder, given: native.Pointer, task: Any, thread: Any, *key: Any) -> None:
+    write, options, count, width, dtypes = key
+    batch, share, per_thread = (given[i] for i in range(3))
+    work, buffers = given[3] + thread * per_thread, given + 4
+    numbers = [buffers[2 * len(dtypes) + i] for i in range(count)]
+    with b.loop(task * share, (task * share + share).intrinsic("smin", batch), width) as first:
+        # Lanes past the end repeat the last matrix, so they need no mask.
+        index = (first + b.vector(range(width), first.dtype)).intrinsic("smin", batch - 1)
+        arrays = [Batch(buffers[2 * i], index * buffers[2 * i + 1], d) for i, d in enumerate(dtypes)]
+        write(b, *arrays, work, *numbers, *options)
+
+
+def _routine(name: str, specs: Sequence[Spec], steps: Sequence[_Step]) -> Routine:
+    a, dtypes = specs[0], tuple(spec.dtype for spec in specs)
+    batch, side = math.prod(a.shape[:-2]), max(size for spec in specs for size in spec.shape[a.ndim - 2 :])
+    cycles = max(spec.size for spec in specs) * min(a.shape[-2:]) * 2 if side <= _SERIAL else 0
+    threads = native.thread_count() if native.task_count(cycles) > 1 else 1
+    work = -(-max(step.work for step in steps) // 64) * 64
+
+    def emit(code: native.Assembler, *addresses: Address) -> None:
+        buffers = [x for address, spec in zip(addresses, specs) for x in (address, spec.size // batch)]
+        for step in steps:
+            width = native.vector_lanes(real_of(a.dtype)) if step.across else 1
+            share = -(-batch // native.task_count(cycles) // width) * width
+            key = step.write, step.options, len(step.numbers), width, dtypes
+            code.launch(
+                _write, key, -(-batch // share), batch, share, work, addresses[-1], *buffers, *step.numbers
+            )
+
+    label = f"kernel {name}, across the batch" if steps[0].across else f"library call {name}"
+    return Routine(label, emit, threads * work)
+
+
+def _across(
+    write: Callable[..., None], a: Spec, elements: int, numbers: Sequence[int], *options: Hashable
+) -> _Step:
+    return _Step(
+        write, options, numbers, elements * a.dtype.itemsize * native.vector_lanes(real_of(a.dtype)), True
+    )
+
+
+def _calling(
+    write: Callable[..., None], a: Spec, names: str, elements: int, numbers: Sequence[int], *options: Hashable
+) -> _Step:
+    """A step that gets the addresses of the named routines before its numbers. `real/complex` gives two names."""
+    chosen = (name.split("/")[-(a.dtype.kind == "c")] for name in names.split())
+    addresses = [native.fortran_routine(name, a.dtype) for name in chosen]
+    return _Step(write, options, [*addresses, *numbers], elements * a.dtype.itemsize)
+
+
+def _lu_factor(small: bool, a: Spec) -> list[_Step]:
+    m, n = a.shape[-2:]
+    if small:
+        return [_across(lanes.lu, a, m * n + m, (m, n))]
+    return [_calling(lapack.lu, a, "getrf", m * n, (m, n))]
+
+
+def _lu_substitute(small: bool, lu: Spec, permutation: Spec, b: Spec, *, adjoint: bool) -> list[_Step]:
+    n, r = b.shape[-2:]
+    if small:
+        return [_across(lanes.lu_substitute, b, n * r, (n, r), adjoint)]
+    return [_calling(lapack.lu_substitute, b, "trsm trsv", n * r, (n, r), adjoint)]
+
+
+def _triangular_solve(
+    small: bool, a: Spec, b: Spec, *, left: bool, lower: bool, adjoint: bool, unit: bool
+) -> list[_Step]:
+    m, n = b.shape[-2:]
+    if small:
+        return [_across(lanes.triangular_solve, b, m * n, (m, n), left, lower, adjoint, unit)]
+    return [_calling(lapack.triangular_solve, b, "trsm trsv", 0, (m, n), left, lower, adjoint, unit)]
+
+
+def _cholesky_factor(small: bool, a: Spec) -> list[_Step]:
+    n = a.shape[-1]
+    return [
+        _across(lanes.cholesky, a, n * n, [n]) if small else _calling(lapack.cholesky, a, "potrf", 0, [n])
+    ]
+
+
+def _qr_factor(small: bool, a: Spec, *, vectors: Vectors) -> list[_Step]:
+    m, n = a.shape[-2:]
+    inner, keeps_q = m if vectors == "complete" else min(m, n), vectors != "none"
+    if small:
+        return [_across(lanes.qr if keeps_q else lanes.r_of_qr, a, m * (n + inner) + n, (m, n, inner))]
+    elements = m * (n + inner * keeps_q) + lapack.BLOCK * (2 * n + inner)
+    return [_calling(lapack.qr if keeps_q else lapack.r_of_qr, a, "geqrt larfb", elements, (m, n, inner))]
+
+
+def _eigh_factor(small: bool, a: Spec, *, vectors: bool) -> list[_Step]:
+    n = a.shape[-1]
+    if small:
+        return [_across(lanes.eigh if vectors else lanes.eigenvalues, a, 2 * n * n, [n])]
+    length = 2 * n * n * vectors + 72 * n + 8  # LAPACK's least, and room for blocks of 64
+    write = lapack.eigh if vectors else lapack.eigenvalues
+    return [_calling(write, a, "syevd/heevd", n * n + 3 * length, (n, length))]
+
+
+def _svd_factor(small: bool, a: Spec, *, vectors: Vectors) -> list[_Step]:
+    m, n = a.shape[-2:]
+    k, values = min(m, n), vectors == "none"
+    columns, rows = (0, 0) if values else (m, n) if vectors == "complete" else (k, k)
+    length = (5 * k * k + m * n) * (not values) + 80 * (m + n)
+    elements = m * n + m * columns + rows * n + 3 * length
+    write = lapack.singular_values if values else lapack.svd
+    general = _calling(write, a, "gesdd gesvd", elements, (m, n, columns, rows, length, small))
+    if not small:
+        return [general]
+    # LAPACK takes over the matrices that Jacobi's method leaves flagged, which are those of low rank.
+    return [
+        _across(lanes.singular_values if values else lanes.svd, a, m * n + k * k + k, (m, n), m < n),
+        general,
+    ]
+
+
+def _is_small(operands: Sequence[Spec], params: dict[str, Any]) -> bool:
+    a = operands[0]
+    sides = [size for x in operands for size in x.shape[a.ndim - 2 :]]
+    if params.get("vectors") == "complete" and a.shape[-1] != a.shape[-2]:
+        return False
+    return math.prod(a.shape[:-2]) >= _MANY and max(sides) <= _SMALL
+
+
+def routine(op: Primitive | MultiPrimitive, *operands: Spec, **params: Any) -> Routine | None:
+    """The native code for `op`, unless it has none or the matrices are empty."""
+    name, specs = op.name.removeprefix("linalg."), (*operands, *op.infer(operands, params))
+    if name not in _STEPS or not all(spec.size for spec in specs):
+        return None
+    steps = _STEPS[name](_is_small(operands, params), *operands, **params)
+    fits = max(step.work for step in steps) < np.iinfo(np.int32).max * operands[0].dtype.itemsize
+    return _routine(name, specs, steps) if fits else None
+
+
+def plan(op: Primitive | MultiPrimitive, *operands: Spec, **params: Any) -> Any:
+    """Many small matrices run as native code even eagerly, so their vectors' signs are the same under `jit`."""
+    code = routine(op, *operands, **params) if _is_small(operands, params) else None
+    run = code and native.as_function(code, len(operands), op.infer(operands, params))
+    if run:
+        return lambda *arrays: op.pack(run(*arrays))
+    return lazy(f"pullback.linalg.lapack:{op.name.removeprefix('linalg.')}")(*operands, **params)
+
+
+_STEPS: dict[str, Callable[..., list[_Step]]] = {
+    steps.__name__[1:]: steps  # type: ignore[misc]
+    for steps in (
+        _lu_factor,
+        _lu_substitute,
+        _triangular_solve,
+        _cholesky_factor,
+        _qr_factor,
+        _eigh_factor,
+        _svd_factor,
+    )
+}

@@ -1,0 +1,255 @@
+"""Generated wrappers that call LAPACK on one matrix of a batch, with the results that `lapack.py` gives.
+
+Every function takes the builder, the op's operands and results, the address of scratch memory, the
+addresses of routines, sizes and options. LAPACK is column-major, so it sees C order as the transpose.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pullback.extend import native, real_of
+from pullback.linalg.native_numbers import Batch, Index, Number
+
+Builder, Value = native.Builder, native.Value
+
+BLOCK = 32  # Householder reflections that are applied together
+_TILE = 8  # rows and columns that a transposition moves together
+_INT = np.dtype(np.int32)
+
+
+def _call(b: Builder, routine: Value, *arguments: Batch | Index | str) -> None:
+    """Call a Fortran routine. Arrays go as they are; sizes and letters go by reference."""
+
+    def passed(x: Batch | Index | str) -> Value:
+        if isinstance(x, Batch):
+            return x.first
+        value = b.value(ord(x), np.dtype(np.uint8)) if isinstance(x, str) else b.value(x).astype(_INT)
+        cell = b.array(value.dtype, 1)
+        cell[0] = value
+        return cell.address
+
+    b.call(routine, *map(passed, arguments))
+
+
+def _carved(work: Value, *parts: tuple[np.dtype[Any], Index]) -> list[Batch]:
+    """Arrays in scratch memory, each of a dtype and a length."""
+    arrays = []
+    for dtype, length in parts:
+        arrays.append(Batch(work, work.builder.value(0), dtype))
+        work = work + length * dtype.itemsize
+    return arrays
+
+
+def _cell(b: Builder, dtype: np.dtype[Any], value: float = 0) -> Batch:
+    cell = b.array(real_of(dtype), 2)
+    cell[0], cell[1] = value, 0
+    return Batch(cell.address, b.value(0), dtype)
+
+
+def _fill(
+    b: Builder, out: Batch, rows: Index, columns: Index, element: Callable[[Value, Value], Number]
+) -> None:
+    """Write a matrix in C order. It goes in strips, so that reading a transpose uses whole cache lines."""
+    with b.loop(0, columns, _TILE, once=True) as start, b.loop(0, rows, once=True) as i:
+        with b.loop(start, (start + _TILE).intrinsic("smin", columns), once=True) as j:
+            out.put(i * columns + j, element(i, j))
+
+
+def _transpose(b: Builder, out: Batch, x: Batch, rows: Value, columns: Value) -> None:
+    """`x` has that many rows and columns."""
+    _fill(b, out, columns, rows, lambda i, j: x.at(j * columns + i))
+
+
+def _move(b: Builder, out: Batch, to: Index, x: Batch, start: Index, length: Value) -> None:
+    size = x.dtype.itemsize
+    b.call("memcpy", out.first + to * size, x.first + start * size, length * size)
+
+
+def _is_finite(b: Builder, x: Batch, length: Value) -> Value:
+    """LAPACK may hang on a matrix that is not."""
+    finite = b.variable(b.value(True, np.dtype(bool)))
+    with b.loop(0, length, once=True) as i:
+        for part in x.at(i).parts:
+            finite.value &= abs(part) < np.inf
+    return finite.value
+
+
+def lu(
+    b: Builder,
+    a: Batch,
+    packed: Batch,
+    pivots: Batch,
+    permutation: Batch,
+    info: Batch,
+    work: Value,
+    *given: Value,
+) -> None:
+    getrf, m, n = given
+    (x,) = _carved(work, (a.dtype, m * n))
+    _transpose(b, x, a, m, n)
+    _call(b, getrf, m, n, x, m, pivots, info)
+    _transpose(b, packed, x, n, m)
+    with b.loop(0, m, once=True) as i:
+        permutation.put(i, i)
+    with b.loop(0, m.intrinsic("smin", n), once=True) as i:
+        other = (pivots.at(i).real.astype(i.dtype) - 1).intrinsic("umin", m - 1)
+        mine, theirs = permutation.at(i), permutation.at(other)
+        for array, at, value in ((pivots, i, other), (permutation, i, theirs), (permutation, other, mine)):
+            array.put(at, value)
+
+
+def _substitute(
+    b: Builder, a: Batch, x: Batch, trsm: Value, trsv: Value, m: Value, n: Value, *options: bool
+) -> None:
+    left, lower, adjoint, unit = options
+    side, triangle, diagonal = m if left else n, "LU"[lower], "NU"[unit]
+    # trsm copies the triangle into panels first, which for one vector costs more than the solve.
+    by_vector = ((n if left else m) == 1) & (not (left and adjoint and a.dtype.kind == "c"))
+    with b.when(by_vector):
+        _call(b, trsv, triangle, "TN"[adjoint] if left else "NC"[adjoint], diagonal, side, a, side, x, 1)
+    with b.when(~by_vector):
+        _call(
+            b, trsm, "LR"[left], triangle, "NC"[adjoint], diagonal, n, m, _cell(b, a.dtype, 1), a, side, x, n
+        )
+
+
+def triangular_solve(b: Builder, a: Batch, rhs: Batch, out: Batch, _: Value, *given: Any) -> None:
+    _move(b, out, 0, rhs, 0, given[2] * given[3])
+    _substitute(b, a, out, *given)
+
+
+def lu_substitute(
+    b: Builder, packed: Batch, permutation: Batch, rhs: Batch, out: Batch, work: Value, *given: Any
+) -> None:
+    trsm, trsv, n, r, adjoint = given
+    x = _carved(work, (rhs.dtype, n * r))[0] if adjoint else out
+
+    def move_rows(target: Batch, source: Batch) -> None:
+        with b.loop(0, n, once=True) as i:
+            other = permutation.at(i).real.astype(i.dtype).intrinsic("umin", n - 1)
+            _move(b, target, (other if adjoint else i) * r, source, (i if adjoint else other) * r, r)
+
+    if adjoint:
+        _move(b, x, 0, rhs, 0, n * r)
+    else:
+        move_rows(x, rhs)
+    for lower in (not adjoint, adjoint):
+        _substitute(b, packed, x, trsm, trsv, n, r, True, lower, adjoint, lower)
+    if adjoint:
+        move_rows(out, x)
+
+
+def cholesky(b: Builder, a: Batch, out: Batch, info: Batch, _: Value, potrf: Value, n: Value) -> None:
+    with b.loop(0, n, once=True) as i:
+        _move(b, out, i * n, a, i * n, i + 1)
+        b.call("memset", out.first + (i * n + i + 1) * a.dtype.itemsize, 0, (n - 1 - i) * a.dtype.itemsize)
+    _call(b, potrf, "U", n, out, n, info)
+    with b.loop(n - 1, -1, -1) as i:  # OpenBLAS takes NaN for a positive pivot
+        with b.when(~(abs(out.at(i * n + i).real) < np.inf)):
+            info.put(0, i + 1)
+
+
+def r_of_qr(
+    b: Builder, a: Batch, r: Batch, work: Value, geqrt: Value, _: Value, m: Value, n: Value, inner: Value
+) -> list[Batch]:
+    """geqrt factors each panel recursively, where geqrf goes column by column."""
+    x, t, rest = arrays = _carved(work, (a.dtype, m * n), (a.dtype, BLOCK * n), (a.dtype, 0))
+    _transpose(b, x, a, m, n)
+    _call(
+        b, geqrt, m, n, m.intrinsic("smin", n).intrinsic("smin", BLOCK), x, m, t, BLOCK, rest, _cell(b, _INT)
+    )
+    _fill(b, r, inner, n, lambda i, j: x.at(j * m + i).where(i <= j, 0))
+    return arrays
+
+
+def qr(b: Builder, a: Batch, q: Batch, r: Batch, work: Value, *given: Value) -> None:
+    _, larfb, m, n, inner = given
+    x, t, free = r_of_qr(b, a, r, work, *given)
+    (basis, rest), k = _carved(free.address, (a.dtype, m * inner), (a.dtype, 0)), m.intrinsic("smin", n)
+    b.call("memset", basis.first, 0, m * inner * a.dtype.itemsize)
+    with b.loop(0, inner, once=True) as i:
+        basis.put(i * m + i, b.value(1))
+    with b.loop((k - 1) & -BLOCK, -1, -BLOCK) as j:
+        v, block, target = (
+            y._replace(starts=at) for y, at in ((x, j * m + j), (t, j * BLOCK), (basis, j * m + j))
+        )
+        sizes = m - j, inner - j, (k - j).intrinsic("smin", BLOCK)
+        _call(b, larfb, *"LNFC", *sizes, v, m, block, BLOCK, target, m, rest, inner)
+    _transpose(b, q, basis, inner, m)
+
+
+def eigh(
+    b: Builder,
+    a: Batch,
+    w: Batch,
+    v: Batch | None,
+    info: Batch,
+    work: Value,
+    evd: Value,
+    n: Value,
+    length: Value,
+) -> None:
+    x, numbers, reals, integers = _carved(
+        work, (a.dtype, n * n), (a.dtype, length), (w.dtype, length), (_INT, 0)
+    )
+
+    def entry(j: Value, i: Value) -> Number:
+        z = a.at(i * n + j)
+        return z.where(i > j, z.like(z.real).where(i == j, 0))
+
+    _fill(b, x, n, n, entry)
+    info.put(0, b.value(1))
+    with b.when(_is_finite(b, x, n * n)):
+        spaces = numbers, length, *((reals, length) if a.dtype.kind == "c" else ()), integers, length
+        _call(b, evd, "V" if v else "N", "L", n, x, n, w, *spaces, info)
+    if v:
+        _transpose(b, v, x, n, n)
+
+
+def eigenvalues(b: Builder, a: Batch, w: Batch, info: Batch, *given: Value) -> None:
+    eigh(b, a, w, None, info, *given)
+
+
+def svd(
+    b: Builder, a: Batch, u: Batch | None, s: Batch, vh: Batch | None, info: Batch, work: Value, *given: Value
+) -> None:
+    gesdd, gesvd, m, n, columns, rows, length, flagged_only = given
+    lengths = m * n, m * columns, rows * n, length
+    x, left, right, numbers, reals, integers = _carved(
+        work, *((a.dtype, size) for size in lengths), (s.dtype, 2 * length * (a.dtype.kind == "c")), (_INT, 0)
+    )
+    job = _cell(b, np.dtype(np.uint8))
+    job.put(0, (columns + rows == m + n).select(ord("A"), ord("S")) if u else b.value(ord("N")))
+    shared = (
+        m,
+        n,
+        x,
+        m,
+        s,
+        left,
+        m,
+        right,
+        rows.intrinsic("smax", 1),
+        numbers,
+        length,
+        *[reals] * (a.dtype.kind == "c"),
+    )
+    with b.when((flagged_only == 0) | (info.at(0).real != 0)):
+        info.put(0, b.value(1))
+        with b.when(_is_finite(b, a, m * n)):
+            # Divide and conquer fails on some matrices that the QR iteration does not.
+            for routine, arguments in ((gesdd, (job, *shared, integers)), (gesvd, (job, job, *shared))):
+                with b.when(info.at(0).real != 0):
+                    _transpose(b, x, a, m, n)
+                    _call(b, routine, *arguments, info)
+            if u and vh:
+                _transpose(b, u, left, columns, m)
+                _transpose(b, vh, right, n, rows)
+
+
+def singular_values(b: Builder, a: Batch, s: Batch, info: Batch, *given: Value) -> None:
+    svd(b, a, None, s, None, info, *given)

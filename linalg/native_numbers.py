@@ -1,0 +1,157 @@
+"""Real or complex numbers in generated code, and the arrays that hold them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from pullback.extend import native, real_of
+
+Value = native.Value
+Index: TypeAlias = "native.Value | int"
+
+
+class Number:
+    """Its real part and, if it is complex, its imaginary part. A plain value or a float is real."""
+
+    def __init__(self, *parts: Any) -> None:
+        self.parts: tuple[Any, ...] = parts
+        self.real: native.Value = parts[0]
+
+    def __add__(self, other: Number) -> Number:
+        return Number(*(a + b for a, b in zip(self.parts, other.parts, strict=True)))
+
+    def __sub__(self, other: Number) -> Number:
+        return Number(*(a - b for a, b in zip(self.parts, other.parts, strict=True)))
+
+    def __neg__(self) -> Number:
+        return Number(*(-part for part in self.parts))
+
+    def __mul__(self, other: Any) -> Number:
+        if not isinstance(other, Number):
+            return Number(*(part * other for part in self.parts))
+        if len(self.parts) == 1:
+            return other * self.real
+        (a, b), (c, d) = self.parts, other.parts
+        return Number(a.intrinsic("fma", c, -(b * d)), a.intrinsic("fma", d, b * c))
+
+    def __truediv__(self, other: Any) -> Number:
+        if not isinstance(other, Number):
+            return Number(*(part / other for part in self.parts))
+        if len(other.parts) == 1:
+            return self / other.real
+        unit = other / other.size()  # so that the divisor is never squared
+        return self * unit.conj() / (unit.square() * other.size())
+
+    def plus(self, a: Number, b: Number) -> Number:
+        """`self + a * b`, with fused roundings."""
+        if len(self.parts) == 1:
+            return Number(a.real.intrinsic("fma", b.real, self.real))
+        (p, q), (r, s), (x, y) = a.parts, b.parts, self.parts
+        return Number(
+            p.intrinsic("fma", r, q.intrinsic("fma", -s, x)), p.intrinsic("fma", s, q.intrinsic("fma", r, y))
+        )
+
+    def conj(self, really: bool = True) -> Number:
+        return Number(self.real, *(-part for part in self.parts[1:])) if really else self
+
+    def size(self) -> native.Value:
+        """|re| + |im|, by which LAPACK chooses pivots."""
+        return sum(map(abs, self.parts[1:]), abs(self.real))
+
+    def square(self) -> native.Value:
+        """The square of the magnitude."""
+        return sum((part * part for part in self.parts[1:]), self.real * self.real)  # type: ignore[no-any-return]
+
+    def like(self, real: Any) -> Number:
+        """A real number, with as many parts as this one."""
+        b, dtype = self.real.builder, self.real.dtype
+        return Number(
+            *(b.value(part, dtype).spread(self.real.lanes) for part in (real, 0)[: len(self.parts)])
+        )
+
+    def where(self, condition: native.Value, other: Number | float) -> Number:
+        """This number where `condition` holds, else `other`."""
+        other = other if isinstance(other, Number) else self.like(other)
+        return Number(*map(condition.select, self.parts, other.parts))
+
+
+class Batch(NamedTuple):
+    """An operand or a result. Each lane has its own matrix of it, which starts at element `starts`."""
+
+    address: native.Value
+    starts: native.Value
+    dtype: np.dtype[Any]
+
+    @property
+    def parts(self) -> int:
+        return 1 + (self.dtype.kind == "c")
+
+    @property
+    def first(self) -> native.Value:
+        """The address of the matrix, where there is one lane."""
+        return self.address + self.starts * self.dtype.itemsize
+
+    def _places(self, index: Index) -> list[tuple[native.Pointer, native.Value | None]]:
+        pointer, starts = self.address.pointer(real_of(self.dtype)), self.starts
+        if starts.lanes == 1:
+            return [(pointer + (starts + index) * self.parts + part, None) for part in range(self.parts)]
+        if isinstance(index, Value) and index.lanes > 1:
+            starts, index = starts + index, 0
+        return [(pointer + index * self.parts + part, starts * self.parts) for part in range(self.parts)]
+
+    def at(self, index: Index) -> Number:
+        """An element of each lane's matrix, by its place in C order."""
+        return Number(
+            *(pointer.load(self.starts.lanes, None, lanes) for pointer, lanes in self._places(index))
+        )
+
+    def put(self, index: Index, x: Number | native.Value) -> None:
+        for (pointer, lanes), part in zip(self._places(index), x.parts if isinstance(x, Number) else [x]):
+            pointer.store(part.astype(pointer.dtype).spread(self.starts.lanes), None, lanes)
+
+
+class Matrix:
+    """Scratch memory in C order, whose every element has a lane for each matrix of `like`."""
+
+    def __init__(self, like: Batch, address: native.Value, rows: Index, columns: Index) -> None:
+        self.rows, self.columns, self.parts, self.lanes = rows, columns, like.parts, like.starts.lanes
+        self.cells = address.pointer(real_of(like.dtype), self.lanes)
+        self.start, self.end = address, address + rows * columns * (like.dtype.itemsize * self.lanes)
+
+    def __getitem__(self, at: tuple[Index, Index]) -> Number:
+        return Number(
+            *(self.cells[(at[0] * self.columns + at[1]) * self.parts + part] for part in range(self.parts))
+        )
+
+    def __setitem__(self, at: tuple[Index, Index], x: Number | native.Value | float) -> None:
+        for part, value in enumerate(x.parts if isinstance(x, Number) else (x, 0)[: self.parts]):
+            value = value.astype(self.cells.dtype) if isinstance(value, Value) else value
+            self.cells[(at[0] * self.columns + at[1]) * self.parts + part] = value
+
+    def swap(self, row: native.Value, others: native.Value, column: Index) -> None:
+        """Exchange an element of `row` with the one in each lane's own other row."""
+        b, flat = row.builder, self.cells.cast(self.cells.dtype)
+        offsets = others * self.columns * (self.parts * self.lanes) + b.vector(range(self.lanes), row.dtype)
+        pointers = [flat + (column * self.parts + part) * self.lanes for part in range(self.parts)]
+        mine, theirs = self[row, column], [pointer.load(self.lanes, None, offsets) for pointer in pointers]
+        for pointer, part in zip(pointers, mine.parts):
+            pointer.store(part, None, offsets)
+        self[row, column] = Number(*theirs)
+
+
+class Sum:
+    """A running total."""
+
+    def __init__(self, like: Number) -> None:
+        self._parts = [like.real.builder.variable(part) for part in like.like(0).parts]
+
+    def add(self, a: Number, b: Number) -> None:
+        """Add `a * b`."""
+        for variable, part in zip(self._parts, self.value.plus(a, b).parts):
+            variable.value = part
+
+    @property
+    def value(self) -> Number:
+        return Number(*(variable.value for variable in self._parts))

@@ -142,7 +142,7 @@ def test_a_pickle_names_only_the_public_constructor():
 
 def test_loading_a_tensor_of_an_absent_gpu_says_so():
     data = pickle.dumps(pb.ones(2), 0).replace(b"Vcpu\n", b"Vcuda:99\n")
-    with pytest.raises(pb.DeviceError, match="(?i)cuda"):
+    with pytest.raises(pb.DeviceError, match=r"(?i)cuda"):
         pickle.loads(data)
 
 

@@ -55,7 +55,10 @@ def jacobians(f, order):
     return nestings(f, order, (pb.jacfwd, pb.jacrev))
 
 
-ACTIVATIONS = ["celu", "elu", "gelu", "hard_sigmoid", "hard_silu", "hard_tanh", "leaky_relu", "log_sigmoid", "mish", "relu", "relu6", "selu", "sigmoid", "silu", "soft_sign", "softplus", "sparse_plus", "sparse_sigmoid", "squareplus"]
+ACTIVATIONS = str.split(
+    """celu elu gelu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish relu relu6 selu sigmoid
+    silu soft_sign softplus sparse_plus sparse_sigmoid squareplus"""
+)
 WILD = [0.0, 1, -1, INF, -INF, NAN, 1e300]
 
 
@@ -65,9 +68,9 @@ WILD = [0.0, 1, -1, INF, -INF, NAN, 1e300]
 def every_elementwise_op(dtype):
     """Each registered op of `dtype` that needs no parameter, as a function of one tensor."""
     for op in pb.extend.registry.primitives():
-        if isinstance(op, Elementwise) and dtype in op.dtypes and not op.operand_dtypes and op.name != "cast":
-            if op.name.partition(".")[0] in (op.name, "special"):
-                yield op
+        ours = op.name.partition(".")[0] in (op.name, "special") and op.name != "cast"
+        if ours and isinstance(op, Elementwise) and dtype in op.dtypes and not op.operand_dtypes:
+            yield op
 
 
 def applied(op, x):

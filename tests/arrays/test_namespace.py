@@ -110,7 +110,7 @@ def assert_same(got, want):
         "xp.clip(xp.arange(3, dtype=xp.uint8), -5, 1000)",
         "xp.heaviside(xp.asarray([-1.0, 0, 2, xp.nan]), 0.5)",
         "xp.nan_to_num(xp.asarray([xp.inf, -xp.inf, xp.nan], dtype=xp.float32), nan=2)",
-        "xp.isclose(xp.asarray([xp.inf, xp.nan, 1, 1]), xp.asarray([xp.inf, xp.nan, xp.inf, 1 + 1e-6]), equal_nan=True)",
+        "xp.isclose([xp.inf, xp.nan, 1, 1], xp.asarray([xp.inf, xp.nan, xp.inf, 1 + 1e-6]), equal_nan=True)",
         "xp.array_equal(xp.ones(2), xp.ones(3))",
         "xp.allclose(xp.ones(2), 1)",
         "divmod(xp.arange(5), -2)[1]",

@@ -13,11 +13,34 @@ from pullback.testing import to_numpy
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for the references
 
-REAL_UNARY = ["abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "exp", "exp2", "expm1", "floor", "isfinite", "isinf", "isnan", "log", "log10", "log1p", "log2", "negative", "reciprocal", "round", "sign", "signbit", "sin", "sinh", "sqrt", "square", "tan", "tanh", "trunc"]
-REAL_BINARY = ["add", "atan2", "copysign", "divide", "equal", "floor_divide", "fmod", "hypot", "less", "less_equal", "logaddexp", "maximum", "minimum", "multiply", "nextafter", "not_equal", "pow", "remainder", "subtract"]
-COMPLEX_UNARY = (
-    ["acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "exp", "expm1", "log", "log1p", "log2", "sin", "sinh", "sqrt", "tan", "tanh"]
+REAL_UNARY = str.split(
+    """abs acos acosh asin asinh atan atanh ceil cos cosh exp exp2 expm1 floor isfinite isinf isnan log
+    log10 log1p log2 negative reciprocal round sign signbit sin sinh sqrt square tan tanh trunc"""
 )
+REAL_BINARY = str.split(
+    """add atan2 copysign divide equal floor_divide fmod hypot less less_equal logaddexp maximum minimum
+    multiply nextafter not_equal pow remainder subtract"""
+)
+COMPLEX_UNARY = [
+    "acos",
+    "acosh",
+    "asin",
+    "asinh",
+    "atan",
+    "atanh",
+    "cos",
+    "cosh",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "log2",
+    "sin",
+    "sinh",
+    "sqrt",
+    "tan",
+    "tanh",
+]
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1, -1, 2, -3, np.inf, -np.inf, np.nan]
 
 
@@ -173,5 +196,6 @@ def test_complex_powers(device):
 def test_fused_kernels_keep_the_branch_cuts(device):
     z = grid([0.0, -0.0, 2, -2, np.inf], "complex128")
     names = ["sqrt", "log", "acos", "asinh", "atanh"]
-    for name, got in zip(names, pb.jit(lambda z: [getattr(pb, name)(z) for name in names])(pb.asarray(z))):
+    results = pb.jit(lambda z: [getattr(pb, name)(z) for name in names])(pb.asarray(z))
+    for name, got in zip(names, results):
         assert_identical(got, reference(name, z), z)

@@ -59,7 +59,8 @@ def assert_accepts_the_same_calls(ours, theirs):
 @pytest.mark.parametrize("extension", ["", "linalg", "fft"])
 def test_names_and_signatures(extension):
     ours, theirs = (getattr(xp, extension) if extension else xp for xp in (pb, strict))
-    assert len(names := standard_functions(theirs)) > 10
+    names = standard_functions(theirs)
+    assert len(names) > 10
     for name in names:
         assert name in ours.__all__
         assert_accepts_the_same_calls(getattr(ours, name), getattr(theirs, name))
@@ -68,7 +69,7 @@ def test_names_and_signatures(extension):
 def test_the_array_object_and_inspection(device):
     x, info = pb.ones(2), pb.__array_namespace_info__()
     assert x.__array_namespace__() is x.__array_namespace__(api_version=pb.__array_api_version__) is pb
-    with pytest.raises(ValueError, match="2024.12"):
+    with pytest.raises(ValueError, match=r"2024\.12"):
         x.__array_namespace__(api_version="1999.01")
     assert x.device == info.default_device() and x.device in info.devices()
     assert info.capabilities() == strict.__array_namespace_info__().capabilities()
@@ -87,7 +88,7 @@ def test_no_tracer_hides_a_method():
 
 
 def compare(function, *args, **kwargs):
-    """`function(xp, *args)` agrees with the reference, unless that refuses the call as outside the standard."""
+    """`function(xp, *args)` agrees with the reference, unless that refuses the call."""
 
     def theirs(value):
         if isinstance(value, list):
@@ -167,7 +168,9 @@ def test_elementwise(name, device):
     check()
 
 
-@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "and_", "or_", "xor", "lt", "ge", "eq", "ne"])
+@pytest.mark.parametrize(
+    "name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "and_", "or_", "xor", "lt", "ge", "eq", "ne"]
+)
 def test_operators(name):
     @examples(12)
     @given(st.sampled_from(DTYPES).flatmap(lambda dtype: tensors(dtype, (2,))))

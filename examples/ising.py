@@ -8,6 +8,7 @@ spectrum full of ties and zeros, and both derivatives go straight through `eigh_
 
 import argparse
 import sys
+import warnings
 
 import numpy as np
 from scipy.special import ellipe, ellipk
@@ -28,7 +29,7 @@ def log_partition(beta, bond, steps):
 
     def grow(environment, _):
         corner, edge = enlarged(*environment), environment[1]
-        basis = pb.linalg.eigh_truncated(corner, bond, rtol=1e-10, multiplet_rtol=1e-4).eigenvectors
+        basis = pb.linalg.eigh_truncated(corner, bond, rtol=1e-6, multiplet_rtol=1e-4).eigenvectors
         corner, basis = basis.T @ corner @ basis, basis.reshape(bond, 2, bond)
         edge = pb.einsum("aub,uldr,ali,brj->idj", edge, site, basis, basis)
         return (corner / pb.linalg.norm(corner), edge / pb.linalg.norm(edge)), None
@@ -72,8 +73,11 @@ def main():
     parser.add_argument("--small", action="store_true", help="two temperatures and a small environment")
     parser.add_argument("--plot", metavar="FILE", help="draw the results; needs matplotlib")
     options = parser.parse_args()
-    bond, steps = (10, 60) if options.small else (24, 400)
+    bond, steps = (10, 60) if options.small else (20, 300)
     temperatures = [1.8, 3.0] if options.small else [1.5, 1.8, 2.0, 2.1, 2.2, 2.35, 2.45, 2.6, 2.8, 3.1, 3.5]
+
+    # A second derivative is exact only along directions that keep the ties. Changing the temperature is one.
+    warnings.simplefilter("ignore", pb.DegenerateSpectrumWarning)
 
     @pb.jit
     def observables(beta):

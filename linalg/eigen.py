@@ -116,6 +116,8 @@ def _eigh_jvp(
 ) -> Tangents:
     w, v = results
     mixing = v.mH @ (hermitian(tangents[0]) @ v)
+    # Rounding over a small gap must only turn the vectors. An iteration would amplify a shear without bound.
+    mixing = 0.5 * (mixing + mixing.mH)
     scale, gap = column(largest(w)), gaps(w)
     tied = abs(gap) <= resolution(w) * scale
     rotation = mixing * masked_reciprocal(gap, tied, broadening * scale if broadening else None)

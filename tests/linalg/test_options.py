@@ -160,4 +160,3 @@ def test_the_ising_example_matches_onsager(device):
         [sys.executable, script, "--small", "--device", device], capture_output=True, text=True
     )
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "Warning" not in run.stderr

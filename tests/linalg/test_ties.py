@@ -161,6 +161,13 @@ def test_truncation_ignores_ties_that_it_discards(draw, device):
     check_grads(hermitian_product, [hermitian(draw, [-3, 2, 0.5, 0.5, 0, 0])], order=1)
 
 
+@pytest.mark.parametrize("vectors", [lambda a: la.eigh(a)[1], lambda a: la.svd(a).U], ids=["eigh", "svd"])
+def test_tangents_keep_the_vectors_orthogonal_near_a_tie(vectors, draw, device):
+    a = pb.asarray(hermitian(draw, [3, 3 + 1e-11, 2, 1]))
+    v, dv = pb.jvp(vectors, (a,), (a @ a,))  # commutes with a, so all that mixes the pair is rounding
+    assert float(abs(v.mH @ dv + dv.mH @ v).max()) < 1e-14
+
+
 def test_broadening_is_relative_and_bounds_the_derivative(device):
     def slope(scale, broadening):
         def loss(t):

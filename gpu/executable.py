@@ -42,9 +42,9 @@ def _unrolled(lowered: Lowered) -> Body:
         scope[f"allocate{slot}"] = pool.allocator(size)
         lines.append(f"v{slot} = allocate{slot}({size})")
         terms.append(f"v{slot}.ptr")
-    if lowered.arena_size:
+    if lowered.offsets:
         lines.append(f"held = workspace({lowered.arena_size}); arena = held.ptr")
-    terms += [f"arena + {offset}" if lowered.arena_size else "0" for offset in lowered.offsets]
+    terms += [f"arena + {offset}" for offset in lowered.offsets]
     for slot, value in enumerate(lowered.fixed, len(terms)):
         scope[f"fixed{slot}"], scope[f"v{slot}"] = value, lowered.constants.get(slot)
         terms.append(f"fixed{slot}")
@@ -61,7 +61,7 @@ def _allocate(lowered: Lowered, inputs: Sequence[Any]) -> tuple[list[Any], list[
     """The table of one run, and the results and the workspace that it points into."""
     pool = lowered.engine.pool
     results = [pool.allocate(size) for size in lowered.result_sizes]
-    workspace = pool.workspace(max(lowered.arena_size, 1))
+    workspace = pool.workspace(lowered.arena_size)
     operands = [x if slot in lowered.scalars else x.ptr for slot, x in enumerate([*inputs, *results])]
     return lowered.table(operands, workspace.ptr), results, workspace
 

@@ -42,7 +42,7 @@ class Pool:
         self._index, self._reserved, self._peak = index, [0], 0
         self._small, self._large = (cupy().cuda.memory.SingleDeviceMemoryPool(self._grow) for _ in range(2))
         self._workspace: Buffer = None
-        self._workspace_size = 0
+        self._workspace_size = -1
 
     def allocator(self, nbytes: int) -> Callable[[int], Buffer]:
         """The function that allocates buffers of this size."""
@@ -56,13 +56,13 @@ class Pool:
         if nbytes > self._workspace_size:
             if nbytes > _MAX_WORKSPACE:
                 return self.allocate(nbytes)
-            self._workspace, self._workspace_size = None, 0
+            self._workspace, self._workspace_size = None, -1
             self._workspace, self._workspace_size = self.allocate(nbytes), nbytes
         return self._workspace
 
     def trim(self) -> None:
         """Gives the driver back all that no buffer uses."""
-        self._workspace, self._workspace_size = None, 0
+        self._workspace, self._workspace_size = None, -1
         self._free_blocks()
 
     def stats(self) -> MemoryStats:

@@ -88,6 +88,15 @@ def test_hundreds_of_operands_and_outputs_that_are_not_computed(engine, copy_op)
         assert [y.tolist() for y in (*ys, *rest)] == [a.tolist() for a in wanted]
 
 
+@pytest.mark.parametrize("count", [5, 40])
+def test_a_program_without_temporaries(engine, copy_op, count):
+    copy, _ = copy_op()
+    f, xs = pb.jit(lambda xs: [copy(x) for x in xs]), [pb.asarray([i]) for i in range(count)]
+    for _ in range(4):
+        assert [y.tolist() for y in f(xs)] == [[i] for i in range(count)]
+        engine.free_caches()
+
+
 def test_a_kept_loss_does_not_keep_the_other_results(engine, copy_op):
     copy, _ = copy_op()
     f = pb.jit(lambda xs: (pb.sum(xs[0]), [copy(x) for x in xs]))

@@ -41,7 +41,7 @@ from pullback.core.registry import capabilities as capabilities
 from pullback.core.tensor import Tensor as Tensor
 from pullback.cpu.engine import CpuEngine as CpuEngine
 from pullback.debug import debug_nans as debug_nans
-from pullback.einsum import einsum as einsum, family as _einsum
+from pullback.einsum import einsum as einsum, einsum_path as einsum_path, family as _einsum, ncon as ncon
 from pullback.errors import *
 from pullback.gpu.ops import implement_core as _implement_core
 from pullback.nn.family import family as _nn

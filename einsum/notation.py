@@ -100,7 +100,7 @@ def _described(label: Any) -> str:
     return f"axis {label[0]} of '...'" if isinstance(label, tuple) else f"label {label!r}"
 
 
-def _label_sizes(terms: Sequence[list[Any]], shapes: Sequence[Shape], broadcasts: bool) -> dict[Any, int]:
+def _label_sizes(terms: Sequence[list[Any]], shapes: Sequence[Shape]) -> dict[Any, int]:
     found: dict[Any, tuple[int, int]] = {}  # each label's size, and the operand that set it
     for operand, (term, shape) in enumerate(zip(terms, shapes)):
         own: dict[Any, int] = {}
@@ -111,10 +111,10 @@ def _label_sizes(terms: Sequence[list[Any]], shapes: Sequence[Shape], broadcasts
                     f"and {size}; the axes of a diagonal must be equal"
                 )
             known, where = found.setdefault(label, (size, operand))
-            if known != size and not (broadcasts and 1 in (known, size)):
+            if known != size and 1 not in (known, size):
                 raise ShapeError(
                     f"einsum: {_described(label)} has size {known} in operand {where}, but size {size} in "
-                    f"operand {operand}; they must be equal{', or one of them 1' * broadcasts}"
+                    f"operand {operand}; they must be equal, or one of them 1"
                 )
             if known == 1:
                 found[label] = size, operand
@@ -142,7 +142,7 @@ def _output_labels(written: Written | None, terms: Sequence[list[Any]]) -> list[
     return output
 
 
-def parse(subscripts: Subscripts, shapes: Sequence[Shape], broadcasts: bool = True) -> tuple[Network, Shape]:
+def parse(subscripts: Subscripts, shapes: Sequence[Shape]) -> tuple[Network, Shape]:
     """The network, and the shape of its result with the axes of size 1 put back."""
     written, written_output = _read(subscripts) if isinstance(subscripts, str) else subscripts
     if len(written) != len(shapes):
@@ -150,7 +150,7 @@ def parse(subscripts: Subscripts, shapes: Sequence[Shape], broadcasts: bool = Tr
             f"einsum: the subscripts describe {len(written)} operands, but {len(shapes)} were given"
         )
     terms = [_expanded(f"operand {i}", t, len(shape)) for i, (t, shape) in enumerate(zip(written, shapes))]
-    sizes, output = _label_sizes(terms, shapes, broadcasts), _output_labels(written_output, terms)
+    sizes, output = _label_sizes(terms, shapes), _output_labels(written_output, terms)
     number = {label: i for i, label in enumerate(label for label, size in sizes.items() if size != 1)}
     network = Network(
         tuple(tuple(number[k] for k, n in zip(term, shape) if n != 1) for term, shape in zip(terms, shapes)),

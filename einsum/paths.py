@@ -139,3 +139,13 @@ def positions(pairs: Pairs) -> list[tuple[int, ...]]:
         path.append(tuple(sorted(map(live.index, pair))))
         live = [*(i for i in live if i not in pair), number]
     return path or [(0,)]
+
+
+def label_order_path(terms: Sequence[Sequence[int]], order: Sequence[int]) -> list[tuple[int, ...]]:
+    """The NumPy path that joins the tensors on each label in turn, and then whatever is left."""
+    live, path = [set(term) for term in terms], []
+    for label in order:
+        if len(step := tuple(i for i, term in enumerate(live) if label in term)) == 2:
+            live.append(live.pop(step[1]) | live.pop(step[0]))
+            path.append(step)
+    return [*path, tuple(range(len(live)))]

@@ -156,7 +156,7 @@ def _search(layouts: Sequence[_Layout]) -> None:
 
 
 def _ignores_order(equation: Equation) -> bool:
-    """Whether the equation holds if all its values that have axes, which share a shape, are permuted alike."""
+    """Whether the equation holds if its values that have axes, which share a shape, are permuted alike."""
     op, result = equation.op, equation.outputs[0].spec
     if isinstance(op, Reduction):
         return not result.ndim

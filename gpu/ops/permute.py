@@ -26,7 +26,7 @@ _UNITS = {
     8: ("u64", 8),
     16: ("Pack<int, 4>", 4),
 }
-_THREADS, _BLOCKS_EACH = 256, 16
+_THREADS, _BLOCKS_EACH = 256, 64
 _FEW = 1 << 17  # elements
 
 

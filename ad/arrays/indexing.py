@@ -40,6 +40,7 @@ class At:
     """`x.at[index]` names elements of `x`. Its methods return a new tensor and leave `x` as it is."""
 
     __slots__ = ("_index", "_x")
+    __iter__ = None  # or Python would iterate through `__getitem__` for ever
 
     def __init__(self, x: Tensor, index: Any = ...) -> None:
         self._x, self._index = x, index
@@ -135,7 +136,8 @@ def _scattered(selection: Selection, scatter: gather.Scatter, values: Tensor, un
     shape = (*selection.before, *flat.shape, *selection.after)
     values = _fitted(selection.name, values, shape)
     for check in checks:
-        values = check.apply(values, len(selection.after))
+        # The gradient in `x` reads the index and not the values, and must fail as well.
+        flat, values = check.apply(flat), check.apply(values, len(selection.after))
     updates = views.reshaped(views.broadcasted(values, shape), (table.shape[0], flat.size, table.shape[2]))
     return scatter(views.reshaped(flat, (1, flat.size, 1)), table, updates, axis=1, unique=unique or distinct)
 

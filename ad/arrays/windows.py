@@ -69,7 +69,7 @@ class _Block:
         return values
 
     def index(self, axis: int) -> Tensor:
-        return coordinate(self.sizes, axis) + self.moving[axis]
+        return coordinate(self.sizes, axis) + self.guarded(self.moving[axis])
 
     def cuts(self, x: Tensor) -> list[Tensor]:
         """`x` cut along the fixed axes, and then along each moving one in turn."""

@@ -92,12 +92,13 @@ def test_any_axes_in_any_order(name, device):
 @pytest.mark.parametrize("shape", [(3, 1009), (2, 96, 130), (1 << 17,)], ids=str)
 def test_large_single_precision(shape, device):
     a = normal(*shape)(np.random.default_rng(0), pb.float32)
-    half = pb.fft.rfftn(pb.asarray(a))
+    x = pb.asarray(a)
+    half = pb.fft.rfftn(x)
     before = to_numpy(half).copy()
     back = pb.fft.irfftn(half, shape)
     assert (half.dtype, back.dtype) == (pb.complex64, pb.float32)
     assert_close((half, back), (np.fft.rfftn(a.astype(float)), a))
-    np.testing.assert_array_equal(to_numpy(half), before)
+    assert_close((x, half), (a, before), 0)
 
 
 def test_edges(device):
@@ -116,17 +117,15 @@ def test_repeated_calls_of_a_program_are_independent(device):
 
 
 @pytest.mark.gpu
-def test_plans_are_shared_and_go_with_their_programs():
+def test_plans_are_shared_and_go_with_their_steps():
     from pullback.fft.cuda import Plan
 
     with pb.gpu.CudaEngine.open(0) as engine:
         x = pb.ones(48, pb.complex64, device=engine)
-        program = pb.make_program(lambda z: pb.fft.fft(2 * pb.fft.ifft(z)), x)
-        prepared = pb.prepare(program, engine)
-        assert_close(prepared.run(x), np.full(48, 2))
+        steps = [engine.step(pb.make_program(f, x)) for f in (pb.fft.fft, pb.fft.ifft)]
         plans = engine.resource(Plan, dict)
         assert len(plans) == 1
-        del prepared
+        del steps
         gc.collect()
         assert not plans
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 from hypothesis.extra import numpy as hnp
 
 import pullback as pb
-from pullback.core.dtypes import ALL, ORDERED
+from pullback.core.dtypes import ALL
+from pullback.ops import assemble, gather
 from pullback.testing import Case, assert_close, check_grads, fixed, normal, to_numpy
 
 UFUNCS = {"add": np.add, "multiply": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -49,8 +49,9 @@ def indices(size, *shape):
 
 
 MASK = [True, False, True, True]
+PLACES, PRIMITIVE = fixed([3, 0, 3, 1, 3, 0]), {"dtypes": ALL, "order": 0, "axis": 0, "unique": False}
 CASES = [
-    read("rows", lambda i: i, normal(4, 3), indices(4, 7), dtypes=ALL),
+    read("rows", lambda i: i, normal(4, 3), indices(4, 7), dtypes=FEW),
     read(
         "apart",
         lambda i, j: (i, slice(None, None, -1), j),
@@ -64,14 +65,37 @@ CASES = [
     *(
         write(method, "rows", lambda i: i, normal(4, 3), normal(7, 3), indices(4, 7), dtypes=dtypes)
         for method, dtypes in {
-            "set": ALL,
-            "add": ALL,
-            "multiply": ALL,
-            "min": ORDERED,
-            "max": ORDERED,
+            "set": FEW,
+            "add": FEW,
+            "multiply": FEW,
+            "min": FEW[:1],
+            "max": FEW[:1],
         }.items()
     ),
-    write("set", "slice", lambda: (slice(3, 0, -2), 1), normal(4, 3), normal(2), dtypes=ALL),
+    Case(gather.gather, normal(4), PLACES, reference=lambda x, i: x[i], **PRIMITIVE),
+    *(
+        Case(
+            op,
+            PLACES,
+            normal(4),
+            normal(6),
+            reference=lambda i, x, values, method=method: updated(method, x, i, values),
+            **PRIMITIVE | {"dtypes": op.dtypes},
+        )
+        for method in ("set", *UFUNCS)
+        for op in [getattr(gather, f"scatter_{method}")]
+    ),
+    Case(
+        assemble.update_slice,
+        normal(4),
+        normal(2),
+        reference=lambda x, values: updated("set", x, slice(3, 0, -2), values),
+        dtypes=ALL,
+        order=0,
+        starts=(3,),
+        steps=(-2,),
+    ),
+    write("set", "slice", lambda: (slice(3, 0, -2), 1), normal(4, 3), normal(2), dtypes=FEW),
     write("add", "slice", lambda: (..., slice(1, None)), normal(4, 3), normal(2), dtypes=["float64"]),
     write(
         "set", "scalar", lambda i: (slice(1, 3), i), normal(4, 3), normal(), indices(3), dtypes=["float64"]
@@ -227,6 +251,7 @@ USES = {
     "set": lambda x, i: x.at[:, i].set(1.0),
     "add": lambda x, i: x.at[0, i].add(1.0),
     "grad": pb.grad(lambda x, i: pb.sum(x[:, i])),
+    "grad-set": pb.grad(lambda x, i: pb.sum(x.at[:, i].set(1.0))),
     "vmap": pb.vmap(lambda x, i: x[i]),
 }
 
@@ -317,3 +342,19 @@ def test_high_rank(rank, device):
     counts = np.concatenate([(order == k).sum(2, keepdims=True) for k in range(2)], 2)
     assert_close(pull(pb.ones(shape))[0], counts)
     assert_close(pb.asarray(a)[:, [1, 1], ..., ::-1], a[:, [1, 1], ..., ::-1])
+
+
+@pytest.mark.gpu
+def test_more_than_2_to_the_32_elements():
+    size = 2**32 + 7
+    with pb.gpu.CudaEngine.open(0) as engine, pb.default_device(engine):
+        if engine.info.memory < 32 << 30:
+            pytest.skip("needs 32 GiB of device memory")
+        far = pb.asarray([size - 3, 2**31 + 1])
+        x = pb.zeros(size, pb.int8).at[far].add(pb.asarray([5, 2], pb.int8), unique_indices=True)
+        assert x[far].tolist() == [5, 2]
+        assert pb.argmax(x).item() == size - 3
+        x = pb.cumsum(x, dtype=pb.int8)
+        assert x[far - 1].tolist() == [2, 0]
+        assert pb.searchsorted(x, pb.asarray([7, 2], pb.int8)).tolist() == far.tolist()
+        assert pb.concat([x[:1]] * 4 + [x])[far + 4].tolist() == [7, 2]

@@ -5,7 +5,7 @@ import pytest
 
 import pullback as pb
 from pullback.core.dtypes import ALL, INEXACT, NUMBER, ORDERED
-from pullback.ops import cumulative
+from pullback.ops import cumulative, sort
 from pullback.testing import Case, assert_close, check_grads, fixed, normal, to_numpy
 
 
@@ -56,6 +56,7 @@ CASES = [
         axis=0,
         reverse=True,
     ),
+    Case(sort.true_positions, fixed([False, True, True]), reference=np.flatnonzero, dtypes=["bool"], count=2),
     row(pb.cumsum, X, dtypes=["bool", "uint8", "float32"]),
     row(pb.cumprod, normal(2, 0), axis=1),
     row(pb.cumulative_sum, X, axis=-1, include_initial=True),

@@ -9,8 +9,23 @@ from types import SimpleNamespace
 
 import numpy as np
 
-NAMES = "exp log tanh sqrt abs conj real sum max mean matmul einsum reshape permute_dims".split()
-LINALG = "solve cholesky eigh svd qr slogdet diagonal".split()
+NAMES = [
+    "exp",
+    "log",
+    "tanh",
+    "sqrt",
+    "abs",
+    "conj",
+    "real",
+    "sum",
+    "max",
+    "mean",
+    "matmul",
+    "einsum",
+    "reshape",
+    "permute_dims",
+]
+LINALG = ["solve", "cholesky", "eigh", "svd", "qr", "slogdet", "diagonal"]
 
 
 def namespace(module, solve_lower, linalg=None, **renamed):

@@ -8,10 +8,10 @@ then they are measured one at a time while the others wait. So `first_call_s` is
 workload's cold compile and library load, without the framework's start-up. `median_ms` is
 host wall time per call, synchronized after every call; `pipelined_ms` is the mean over a
 burst of calls with one synchronization at its end. `peak_bytes` is the most that the
-contestant's memory pool took from the driver (for JAX, the most in use). Results are checked against the first
-contestant that ran; the exit status is 1 if any disagree. An existing --json file is
-updated, so a long race can be split over several commands. Host-bound times differ a lot
-between machines of the same kind: take ratios within one run only.
+contestant's memory pool took from the driver (for JAX, the most in use). Results are checked
+against the first contestant that ran; the exit status is 1 if any disagree. An existing
+--json file is updated, so a long race can be split over several commands. Host-bound times
+differ a lot between machines of the same kind: take ratios within one run only.
 """
 
 import argparse
@@ -173,7 +173,7 @@ def describe(row):
     if "median_ms" not in row:
         return " ".join(f"{key}: {text.splitlines()[0][:110]}" for key, text in row.items())
     text = f"{row['median_ms']:10.4f} ms  pipelined {row['pipelined_ms']:9.4f} ms"
-    text += f"  first {row['first_call_s']:6.2f} s"
+    text += f"  first {row['first_call_s']:6.2f} s" if "first_call_s" in row else ""
     text += f"  err {row['relative_error']:.0e}" + ("" if row["agrees"] else " DISAGREES")
     if "total_us_per_op" in row:
         text += f"  us/op: forward {row['forward_us_per_op']:.2f}, all {row['total_us_per_op']:.2f}"

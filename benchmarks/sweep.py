@@ -29,8 +29,11 @@ def work(contestant, names, options, ready, turn, rows):
             case = SWEEP[name](np.random.default_rng(0), options.device == "cuda")
             args = [adapter.to_device(a) for a in case.params + case.consts]
             f, forward = build(adapter, case)
-            adapter.sync(f(*args))
-            prepared[name] = adapter, case, args, options.seconds, f, forward
+            try:
+                adapter.sync(f(*args))
+                prepared[name] = adapter, case, args, options.seconds, f, forward
+            except Exception as error:
+                rows[name, contestant] = {"error": f"{type(error).__name__}: {error}"[:400]}
     finally:
         ready.wait()
     with turn:
@@ -66,11 +69,12 @@ def main():
     report, references, agreed = {"machine": machine(options.device), "workloads": {}}, {}, True
     for name in options.only:
         for contestant in options.contestants:
-            row = rows.get((name, contestant), {"error": "failed; see above"})
+            row = rows.get((name, contestant), {"error": "its process died"})
             if results := row.pop("results", None):
                 row["relative_error"] = relative_error(results, references.setdefault(name, results))
                 row["agrees"] = row["relative_error"] <= row["tolerance"]
-            agreed &= row.get("agrees", False)
+                del row["first_call_s"]  # it was compiled before it was measured
+            agreed &= row.get("agrees", contestant != "pullback")
             report["workloads"].setdefault(name, {})[contestant] = row
             print(f"{name:22}{contestant:15}{describe(row)}")
     if options.json:

@@ -1,4 +1,4 @@
-"""Train one transformer block, written in core ops, to reverse sequences, clipping each example's gradient."""
+"""Teach a transformer block, written in core ops, to reverse sequences, clipping per-example gradients."""
 
 import numpy as np
 from options import check, run

@@ -21,6 +21,8 @@ from pullback.arrays.sets import *
 from pullback.arrays.sorting import *
 from pullback.arrays.windows import *
 
+from pullback.arrays import shortcuts as shortcuts  # isort: skip  # once `Tensor` and the ops exist
+
 if not typing.TYPE_CHECKING:  # type checkers cannot follow this, and read the imports themselves
     _modules = [module for name, module in sys.modules.items() if name.startswith(f"{__name__}.")]
     __all__ = [name for module in _modules for name in getattr(module, "__all__", ())]

@@ -33,8 +33,8 @@ def _squeezed(shape: Shape) -> list[int]:
 
 
 class _Fuser:
-    def __init__(self, backend: BackendKind) -> None:
-        self.backend = backend
+    def __init__(self, program: Program, backend: BackendKind) -> None:
+        self.backend, self.statistics = backend, _statistics(program)
         self.steps: list[Group | Equation] = []  # last first
         self.aliases: dict[Var, Equation] = {}
         self.reads: dict[Var, dict[tuple[Group, Address], None]] = {}  # which kernels want which elements
@@ -151,7 +151,7 @@ class _Fuser:
         if (
             found
             and found[0].has_room(nodes)
-            and not _repeats_much(found[0], var, found[1])
+            and (var in self.statistics or not _repeats_much(found[0], var, found[1]))
             and (not found[2] or self.keep(found[0], var, found[1]))
         ):
             group, address = found[:2]
@@ -226,6 +226,16 @@ class _Fuser:
         return True
 
 
+def _statistics(program: Program) -> set[Atom]:
+    """The results of reductions, and what follows from them element by element: likely one value a row."""
+    found: set[Atom] = set()
+    for op, inputs, (var, *_), _ in program.equations:
+        follows = any(x in found and x.spec.size == var.spec.size for x in inputs)
+        if isinstance(op, Reduction) or (follows and (isinstance(op, Elementwise) or op in _VIEWS)):
+            found.add(var)
+    return found
+
+
 def _repeats_much(group: Group, var: Var, address: Address) -> bool:
     """Whether a large kernel would compute floats again for each of many rows."""
     dims = {dim for axis in address for dim, _ in axis.terms}
@@ -239,7 +249,7 @@ def fuse(program: Program, backend: BackendKind, scalars: frozenset[int]) -> Pro
     by_value = {program.inputs[i]: Var(program.inputs[i].spec) for i in scalars}
     # As a view of its argument, a scalar gets a buffer only if some step needs one.
     fills = [Equation(views.broadcast, (host,), (var,), {"shape": ()}) for var, host in by_value.items()]
-    fuser = _Fuser(backend)
+    fuser = _Fuser(program, backend)
     for atom in program.outputs:
         fuser.store(atom, -1)
     for equation in reversed([*fills, *program.equations]):

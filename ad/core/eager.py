@@ -79,6 +79,20 @@ def is_eager(tensors: Sequence[Tensor]) -> bool:
     return state.trace is EAGER
 
 
+def shortcut(op: AnyOp, general: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    """`general`, which must equal `op` on operands that `op` takes as they are, with a plan run directly."""
+    cached = _plans.get
+
+    def call(a: Tensor, b: Any) -> Tensor:
+        if type(a) is Tensor is type(b) and state.trace is EAGER:
+            plan = cached((op, state.engine, a.spec, a.engine, b.spec, b.engine))
+            if plan:
+                return Tensor(plan[0](a.data, b.data)[0], plan[1][0], plan[2])
+        return general(a, b)
+
+    return call
+
+
 def forget_plans() -> None:
     """Drop every cached plan, with the device memory that it holds."""
     _plans.clear()

@@ -133,7 +133,7 @@ class Op(Generic[R]):
         return rule
 
     def def_rewrite(self, rule: F) -> F:
-        """`rule(*operands, **params)` returns a cheaper equal result, or None, when a program is simplified."""
+        """`rule(*operands, **params)` returns a cheaper equal result, or None, as a program is compiled."""
         self.rewrites.append(rule)
         return rule
 
@@ -178,7 +178,7 @@ class Primitive(Op["Tensor"]):
 
 
 class MultiPrimitive(Op[tuple["Tensor", ...]]):
-    """An op with a tuple of results. Its rules take and return tuples where a `Primitive`'s have one value."""
+    """An op with a tuple of results. Its rules have tuples where a `Primitive`'s have one value."""
 
     multiple = True
 

@@ -100,7 +100,7 @@ class Family:
     def native(self, op: AnyOp, rule: Any = None) -> Any:
         """In compiled CPU programs, run `op` as native code. Also a decorator.
 
-        `rule(*specs, **params)` returns a `pullback.extend.native.Routine`, or None to leave that signature to
+        `rule(*specs, **params)` returns a `pullback.extend.native.Routine`, or None to leave it to
         the implementation.
         """
         return self._declare(op, BackendKind.CPU, "routine", rule)
@@ -178,7 +178,7 @@ class Registry:
             raise MissingRuleError(f"{op.name} is not registered; add it to a Family and register that")
         if cell.reason:
             raise MissingRuleError(
-                f"{op.name} is unsupported on {backend.value}: {cell.reason}; move its operands with to_device"
+                f"{op.name} is unsupported on {backend.value}: {cell.reason}; use x.to_device first"
             )
         return cell
 

@@ -52,8 +52,8 @@ def _test(name: str, dtypes: Any, **entry: Any) -> Elementwise:
     return _op(name, dtypes, result=lambda _: bool_, **entry)
 
 
-def _infix(sign: str) -> dict[str, Any]:
-    return dict.fromkeys(("cuda", "cpu"), f"{{0}} {sign} {{1}}")
+def _everywhere(template: str) -> dict[str, Any]:
+    return {"cuda": template, "cpu": template}
 
 
 def _wrapping(sign: str, boolean: str = "^") -> dict[str, Any]:
@@ -109,11 +109,15 @@ def _numpy_complex(re: Array, im: Array) -> Array:
 add = _op("add", ALL, jvp=lambda t, y, a, b: add_tangents(*t), **_wrapping("+", "|"))
 subtract = _op("subtract", NUMBER, jvp=_subtract_jvp, **_wrapping("-"))
 multiply = _op("multiply", ALL, jvp=_product_jvp, **_wrapping("*", "&"))
-divide = _op("divide", jvp=_quotient_jvp, **_infix("/"))
+divide = _op("divide", jvp=_quotient_jvp, **_everywhere("{0} / {1}"))
 negative = _op("negative", NUMBER, cuda={"f": "-{0}", "i u": "0 - ({U}){0}"}, cpu="-{0}")
 # The product and the quotient in which zero times anything, even infinity or NaN, is zero.
-zmul = _op("zmul", numpy=_numpy_zmul, jvp=_product_jvp, cuda="zmul({0}, {1})", expand=expansions.zmul)
-zdiv = _op("zdiv", numpy=_numpy_zdiv, jvp=_quotient_jvp, cuda="zdiv({0}, {1})", expand=expansions.zdiv)
+zmul = _op(
+    "zmul", numpy=_numpy_zmul, jvp=_product_jvp, **_everywhere("zmul({0}, {1})"), expand=expansions.zmul
+)
+zdiv = _op(
+    "zdiv", numpy=_numpy_zdiv, jvp=_quotient_jvp, **_everywhere("zdiv({0}, {1})"), expand=expansions.zdiv
+)
 conj = _op("conj", COMPLEX)
 # The compiler takes complex values apart at these three, so their expansions never run.
 real = _op("real", COMPLEX, numpy=lambda z: z.real, result=real_of, complex=lambda z: z.real)
@@ -213,7 +217,8 @@ floor_divide = _op(
     partials=[None, None],
     cuda={
         "u": "{1} ? {0} / {1} : 0",
-        "i": "{1} == 0 ? 0 : {1} == -1 ? 0 - ({U}){0} : {0} / {1} - ({0} % {1} != 0 && ({0} < 0) != ({1} < 0))",
+        "i": "{1} == 0 ? 0 : {1} == -1 ? 0 - ({U}){0} : "
+        "{0} / {1} - ({0} % {1} != 0 && ({0} < 0) != ({1} < 0))",
     },
     cpu={"i u": "floor_divide({0}, {1})"},
     expand=expansions.floor_divide,
@@ -331,17 +336,17 @@ atan2 = _op("atan2", FLOAT, jvp=_atan2_jvp)
 
 # Tests and bits.
 
-equal = _test("equal", ALL, **_infix("=="))
-not_equal = _test("not_equal", ALL, **_infix("!="))
-less = _test("less", ORDERED, **_infix("<"))
-less_equal = _test("less_equal", ORDERED, **_infix("<="))
+equal = _test("equal", ALL, **_everywhere("{0} == {1}"))
+not_equal = _test("not_equal", ALL, **_everywhere("{0} != {1}"))
+less = _test("less", ORDERED, **_everywhere("{0} < {1}"))
+less_equal = _test("less_equal", ORDERED, **_everywhere("{0} <= {1}"))
 isnan = _test("isnan", INEXACT, expand=lambda x: x != x)
 isinf = _test("isinf", INEXACT, expand=lambda x: builtins.abs(x) == math.inf)
 isfinite = _test("isfinite", INEXACT, expand=lambda x: builtins.abs(x) < math.inf)
 signbit = _test("signbit", FLOAT, expand=lambda x: copysign(literal(1, x.dtype), x) < 0)
-bitwise_and = _op("bitwise_and", BOOL + INTEGER, **_infix("&"))
-bitwise_or = _op("bitwise_or", BOOL + INTEGER, **_infix("|"))
-bitwise_xor = _op("bitwise_xor", BOOL + INTEGER, **_infix("^"))
+bitwise_and = _op("bitwise_and", BOOL + INTEGER, **_everywhere("{0} & {1}"))
+bitwise_or = _op("bitwise_or", BOOL + INTEGER, **_everywhere("{0} | {1}"))
+bitwise_xor = _op("bitwise_xor", BOOL + INTEGER, **_everywhere("{0} ^ {1}"))
 bitwise_invert = _op("bitwise_invert", BOOL + INTEGER, cuda={"b": "!{0}", "i u": "~{0}"}, cpu="~{0}")
 bitwise_left_shift = _op(
     "bitwise_left_shift", INTEGER, cuda="({U}){1} < 8 * sizeof({T}) ? ({U}){0} << {1} : 0"

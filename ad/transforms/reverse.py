@@ -73,7 +73,7 @@ def _vjp(
 
 
 def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:
-    """`fun(*primals)`, and a function from its cotangent to the tuple of theirs; with `has_aux`, the extra too."""
+    """`fun(*primals)`, a function from its cotangent to the tuple of theirs, and the extra if `has_aux`."""
     value, pull, aux = _vjp("vjp", fun, primals, has_aux)
     return (value, pull, aux) if has_aux else (value, pull)
 

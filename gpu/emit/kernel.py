@@ -202,6 +202,7 @@ class KernelWriter(ValueWriter, SumWriter):
         declared += [f"{kind} {name}" for name, (kind, _) in self.parameters.items()]
         index, threads = self.index_type(), self.tiling.threads
         types = f"using I = {index};\nusing U = unsigned {index};"
-        head = f"__global__ void __launch_bounds__({threads}, {self.tiling.residents}) fused({', '.join(declared)})"
+        bounds = f"__launch_bounds__({threads}, {self.tiling.residents})"
+        head = f"__global__ void {bounds} fused({', '.join(declared)})"
         source = "\n".join([HEADER + types, *self.functions, head, *self.lines])
         return Launch(source, "fused", self.tiling.grid, threads, tuple(args))

@@ -116,7 +116,16 @@ def _strided_rows(rows: int, columns: int, itemsize: int) -> Tiling:
     """As `_rows`, where a row is strided in memory and its neighbours lie next to it."""
     held = _HELD_BYTES // itemsize
     across = 1 if columns <= held else min(max(8, _power_above(ceil_div(columns, held))), 64)
-    down = _THREADS if across == 1 else 32 if across <= 16 else 8
+    down = _THREADS if across == 1 else 32 if across <= 8 else 512 // across
     looping = columns > 2 * held * across
     items = held // 2 if looping else next(n for n in _ITEMS if n * across >= columns)
-    return Tiling(across, down, 1, items, (1, min(ceil_div(rows, down), _MAX_ROW_BLOCKS)), looping, True)
+    return Tiling(
+        across,
+        down,
+        1,
+        items,
+        (1, min(ceil_div(rows, down), _MAX_ROW_BLOCKS)),
+        looping,
+        True,
+        1024 // (across * down),
+    )

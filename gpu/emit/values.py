@@ -96,7 +96,7 @@ class ValueWriter(Text):
             self.line(f"{target} = {(value or self.expression)(number)};")
 
     def prepare_vector(self, numbers: Sequence[int], roots: Iterable[int]) -> Callable[[], None]:
-        """Write what must precede a loop over a vector's lanes, and return what defines `numbers` inside it."""
+        """Write what must precede a loop over a vector's lanes; return what defines `numbers` inside it."""
         maps = [n for n in numbers if self.nodes[n].kind == "map"]
         leaves = [n for n in numbers if self.nodes[n].kind != "map"]
         quick = [n for n in maps if (self.nodes[n].detail[0], self.nodes[n].dtype) in _QUICK]
@@ -122,9 +122,8 @@ class ValueWriter(Text):
             (True, "__forceinline__ Values{0} quick{0}"),
             (False, "__noinline__ Values{0} careful{0}"),
         ):
-            text.append(
-                f"{head.format(tag)}({', '.join([*map(self.declared, inputs), *['bool& doubt'] * is_quick])}) {{"
-            )
+            declared = [*map(self.declared, inputs), *["bool& doubt"] * is_quick]
+            text.append(f"{head.format(tag)}({', '.join(declared)}) {{")
             text += [f"  const {self.declared(n)} = {_constant(self.nodes[n])};" for n in constants]
             for n in maps:
                 value = self.mapped(n, [f"v{arg}" for arg in self.nodes[n].args], is_quick)

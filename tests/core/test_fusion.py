@@ -118,6 +118,11 @@ def test_value_and_gradient_of_a_rowwise_function_is_one_kernel(rowwise):
     assert [e.op.name for e in kernels(pb.value_and_grad(loss, (0, 1, 2)), *specs)] == ["fused"]
 
 
+def test_a_softmax_over_a_middle_axis_is_one_kernel():
+    f = pb.value_and_grad(lambda x: pb.sum(pb.sin(softmax(pb, x, 1))))
+    assert len(kernels(f, Spec((64, 300, 512), "float32"))) == 1
+
+
 def test_a_long_chain_reuses_its_kernels():
     def chain(x):
         for _ in range(1000):

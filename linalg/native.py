@@ -20,7 +20,7 @@ _SERIAL = 64  # the largest side at which LAPACK leaves its own threads asleep
 
 
 class _Step(NamedTuple):
-    """A kernel over the batch. It gets a pointer for each buffer, one to `work` bytes, and `numbers`."""
+    """A kernel over the batch. `write` gets each buffer, scratch memory for `work` elements, and `numbers`."""
 
     write: Callable[..., None]
     options: tuple[Hashable, ...]
@@ -30,66 +30,82 @@ class _Step(NamedTuple):
 
 
 def _write(b: native.Builder, given: native.Pointer, task: Any, thread: Any, *key: Any) -> None:
-    write, options, count, width, dtypes = key
-    batch, share, per_thread = (given[i] for i in range(3))
-    work, buffers = given[3] + thread * per_thread, given + 4
-    numbers = [buffers[2 * len(dtypes) + i] for i in range(count)]
-    with b.loop(task * share, (task * share + share).intrinsic("smin", batch), width) as first:
-        # Lanes past the end repeat the last matrix, so they need no mask.
-        index = (first + b.vector(range(width), first.dtype)).intrinsic("smin", batch - 1)
-        arrays = [Batch(buffers[2 * i], index * buffers[2 * i + 1], d) for i, d in enumerate(dtypes)]
-        write(b, *arrays, work, *numbers, *options)
+    write, options, count, width, dtypes, operands = key
+    batch, share, per_thread, scratch = (given[i] for i in range(4))
+    buffers = [[given[4 + 3 * i + j] for j in range(3)] for i in range(len(dtypes))]
+    numbers = [given[4 + 3 * len(dtypes) + i] for i in range(count)]
+    with b.loop(task * share, (task * share + share).intrinsic("smin", batch), width) as start:
+        # The last lanes go back over matrices that are done, so they need no mask.
+        first, work = start.intrinsic("smin", batch - width), scratch + thread * per_thread
+        arrays, writes = [], []
+        for i, ((address, size, flip), dtype) in enumerate(zip(buffers, dtypes)):
+            array = Batch(address, dtype).after(first * size)
+            if width > 1:  # the matrices are transposed into lanes, and the results back
+                dense, array, reals = array.address, Batch(work, dtype, width), size * array.parts
+                work = array.after(size).address
+                if i < operands:
+                    b.call(flip, dense, reals, array.address, width, width, reals)
+                else:
+                    writes.append((flip, array.address, width, dense, reals, reals, width))
+            arrays.append(array)
+        write(b, *arrays, Batch((work + 63) & -64, dtypes[0], width), *numbers, *options)
+        for call in writes:
+            b.call(*call)
 
 
-def _routine(name: str, specs: Sequence[Spec], steps: Sequence[_Step]) -> Routine:
+def _routine(name: str, specs: Sequence[Spec], operands: int, steps: Sequence[_Step]) -> Routine:
     a, dtypes = specs[0], tuple(spec.dtype for spec in specs)
     batch, side = math.prod(a.shape[:-2]), max(size for spec in specs for size in spec.shape[a.ndim - 2 :])
-    cycles = max(spec.size for spec in specs) * min(a.shape[-2:]) * 2 if side <= _SERIAL else 0
-    threads = native.thread_count() if native.task_count(cycles) > 1 else 1
-    work = -(-max(step.work for step in steps) // 64) * 64
+    tasks = native.task_count(max(spec.size for spec in specs) * min(a.shape[-2:]) * 2 * (side <= _SERIAL))
+    widths = [native.vector_lanes(real_of(a.dtype)) if step.across else 1 for step in steps]
+    staged = sum(spec.nbytes for spec in specs) // batch
+    work = max(
+        width * (step.work * a.dtype.itemsize + step.across * staged) for step, width in zip(steps, widths)
+    )
+    work = (work // 64 + 2) * 64
 
     def emit(code: native.Assembler, *addresses: Address) -> None:
-        buffers = [x for address, spec in zip(addresses, specs) for x in (address, spec.size // batch)]
-        for step in steps:
-            width = native.vector_lanes(real_of(a.dtype)) if step.across else 1
-            share = -(-batch // native.task_count(cycles) // width) * width
-            key = step.write, step.options, len(step.numbers), width, dtypes
+        for step, width in zip(steps, widths):
+            flips = (native.transposer(real_of(dtype).itemsize) if step.across else 0 for dtype in dtypes)
+            buffers = [
+                x for at, spec, flip in zip(addresses, specs, flips) for x in (at, spec.size // batch, flip)
+            ]
+            share = -(-batch // tasks // width) * width
+            key = step.write, step.options, len(step.numbers), width, dtypes, operands
             code.launch(
                 _write, key, -(-batch // share), batch, share, work, addresses[-1], *buffers, *step.numbers
             )
 
     label = f"kernel {name}, across the batch" if steps[0].across else f"library call {name}"
-    return Routine(label, emit, threads * work)
+    return Routine(label, emit, work * (native.thread_count() if min(tasks, batch) > 1 else 1))
 
 
-def _across(
-    write: Callable[..., None], a: Spec, elements: int, numbers: Sequence[int], *options: Hashable
-) -> _Step:
-    return _Step(
-        write, options, numbers, elements * a.dtype.itemsize * native.vector_lanes(real_of(a.dtype)), True
-    )
+def _across(write: Callable[..., None], work: int, numbers: Sequence[int], *options: Hashable) -> _Step:
+    return _Step(write, options, numbers, work, across=True)
 
 
 def _calling(
-    write: Callable[..., None], a: Spec, names: str, elements: int, numbers: Sequence[int], *options: Hashable
+    write: Callable[..., None], a: Spec, names: str, work: int, numbers: Sequence[int], *options: Hashable
 ) -> _Step:
-    """A step that gets the addresses of the named routines before its numbers. `real/complex` gives two names."""
-    chosen = (name.split("/")[-(a.dtype.kind == "c")] for name in names.split())
-    addresses = [native.fortran_routine(name, a.dtype) for name in chosen]
-    return _Step(write, options, [*addresses, *numbers], elements * a.dtype.itemsize)
+    """A step that gets the addresses of routines before its numbers. Names are as in "syevd/heevd"."""
+    addresses = [
+        native.transposer(a.dtype.itemsize) if name == "flip" else native.fortran_routine(name, a.dtype)
+        for name in (either.split("/")[-(a.dtype.kind == "c")] for either in names.split())
+    ]
+    return _Step(write, options, [*addresses, *numbers], work)
 
 
 def _lu_factor(small: bool, a: Spec) -> list[_Step]:
     m, n = a.shape[-2:]
     if small:
-        return [_across(lanes.lu, a, m * n + m, (m, n))]
-    return [_calling(lapack.lu, a, "getrf", m * n, (m, n))]
+        return [_across(lanes.lu, 0, (m, n))]
+    return [_calling(lapack.lu, a, "flip getrf", m * n, (m, n))]
 
 
 def _lu_substitute(small: bool, lu: Spec, permutation: Spec, b: Spec, *, adjoint: bool) -> list[_Step]:
     n, r = b.shape[-2:]
     if small:
-        return [_across(lanes.lu_substitute, b, n * r, (n, r), adjoint)]
+        return [_across(lanes.lu_substitute, n * r, (n, r), adjoint)]
     return [_calling(lapack.lu_substitute, b, "trsm trsv", n * r, (n, r), adjoint)]
 
 
@@ -98,33 +114,33 @@ def _triangular_solve(
 ) -> list[_Step]:
     m, n = b.shape[-2:]
     if small:
-        return [_across(lanes.triangular_solve, b, m * n, (m, n), left, lower, adjoint, unit)]
+        return [_across(lanes.triangular_solve, m * n, (m, n), left, lower, adjoint, unit)]
     return [_calling(lapack.triangular_solve, b, "trsm trsv", 0, (m, n), left, lower, adjoint, unit)]
 
 
 def _cholesky_factor(small: bool, a: Spec) -> list[_Step]:
     n = a.shape[-1]
-    return [
-        _across(lanes.cholesky, a, n * n, [n]) if small else _calling(lapack.cholesky, a, "potrf", 0, [n])
-    ]
+    return [_across(lanes.cholesky, 0, [n]) if small else _calling(lapack.cholesky, a, "potrf", 0, [n])]
 
 
 def _qr_factor(small: bool, a: Spec, *, vectors: Vectors) -> list[_Step]:
     m, n = a.shape[-2:]
     inner, keeps_q = m if vectors == "complete" else min(m, n), vectors != "none"
     if small:
-        return [_across(lanes.qr if keeps_q else lanes.r_of_qr, a, m * (n + inner) + n, (m, n, inner))]
+        return [_across(lanes.qr if keeps_q else lanes.r_of_qr, n, (m, n, inner))]
     elements = m * (n + inner * keeps_q) + lapack.BLOCK * (2 * n + inner)
-    return [_calling(lapack.qr if keeps_q else lapack.r_of_qr, a, "geqrt larfb", elements, (m, n, inner))]
+    return [
+        _calling(lapack.qr if keeps_q else lapack.r_of_qr, a, "flip geqrt larfb", elements, (m, n, inner))
+    ]
 
 
 def _eigh_factor(small: bool, a: Spec, *, vectors: bool) -> list[_Step]:
     n = a.shape[-1]
     if small:
-        return [_across(lanes.eigh if vectors else lanes.eigenvalues, a, 2 * n * n, [n])]
+        return [_across(lanes.eigh if vectors else lanes.eigenvalues, 2 * n * n, [n])]
     length = 2 * n * n * vectors + 72 * n + 8  # LAPACK's least, and room for blocks of 64
     write = lapack.eigh if vectors else lapack.eigenvalues
-    return [_calling(write, a, "syevd/heevd", n * n + 3 * length, (n, length))]
+    return [_calling(write, a, "flip syevd/heevd", n * n + 3 * length, (n, length))]
 
 
 def _svd_factor(small: bool, a: Spec, *, vectors: Vectors) -> list[_Step]:
@@ -134,12 +150,12 @@ def _svd_factor(small: bool, a: Spec, *, vectors: Vectors) -> list[_Step]:
     length = (5 * k * k + m * n) * (not values) + 80 * (m + n)
     elements = m * n + m * columns + rows * n + 3 * length
     write = lapack.singular_values if values else lapack.svd
-    general = _calling(write, a, "gesdd gesvd", elements, (m, n, columns, rows, length, small))
+    general = _calling(write, a, "flip gesdd gesvd", elements, (m, n, columns, rows, length, small))
     if not small:
         return [general]
     # LAPACK takes over the matrices that Jacobi's method leaves flagged, which are those of low rank.
     return [
-        _across(lanes.singular_values if values else lanes.svd, a, m * n + k * k + k, (m, n), m < n),
+        _across(lanes.singular_values if values else lanes.svd, m * n + k * k + k, (m, n), m < n),
         general,
     ]
 
@@ -158,12 +174,12 @@ def routine(op: Primitive | MultiPrimitive, *operands: Spec, **params: Any) -> R
     if name not in _STEPS or not all(spec.size for spec in specs):
         return None
     steps = _STEPS[name](_is_small(operands, params), *operands, **params)
-    fits = max(step.work for step in steps) < np.iinfo(np.int32).max * operands[0].dtype.itemsize
-    return _routine(name, specs, steps) if fits else None
+    fits = max(step.work for step in steps) < np.iinfo(np.int32).max
+    return _routine(name, specs, len(operands), steps) if fits else None
 
 
 def plan(op: Primitive | MultiPrimitive, *operands: Spec, **params: Any) -> Any:
-    """Many small matrices run as native code even eagerly, so their vectors' signs are the same under `jit`."""
+    """Many small matrices run as native code even eagerly, so vectors' signs are the same under `jit`."""
     code = routine(op, *operands, **params) if _is_small(operands, params) else None
     run = code and native.as_function(code, len(operands), op.infer(operands, params))
     if run:

@@ -1,7 +1,7 @@
 """Textbook factorizations, generated so that each lane of a vector works on its own small matrix.
 
-Every function takes the builder, the op's operands and results, the address of scratch memory, sizes and
-options. No lane's result depends on its neighbours. See Golub and Van Loan, Matrix Computations.
+Every function takes the builder, the op's operands and results, scratch memory, sizes and options.
+The operands are copies, and may be overwritten. No lane's result depends on its neighbours. See Golub and Van Loan, Matrix Computations.
 """
 
 from __future__ import annotations
@@ -32,12 +32,8 @@ def _filled(b: Builder, x: Matrix, element: Callable[[Value, Value], Number | Va
     return x
 
 
-def _copied(b: Builder, a: Batch, work: Value, m: Value, n: Value) -> Matrix:
-    return _filled(b, Matrix(a, work, m, n), lambda i, j: a.at(i * n + j))
-
-
 def _whole(b: Builder, like: Batch, value: Index = 0) -> native.Variable:
-    return b.variable(b.value(value).spread(like.starts.lanes))
+    return b.variable(b.value(value).spread(like.lanes))
 
 
 def _flag(info: native.Variable, failed: Value, step: Value) -> None:
@@ -51,12 +47,12 @@ def lu(
     pivots: Batch,
     permutation: Batch,
     status: Batch,
-    work: Value,
+    _: Batch,
     m: Value,
     n: Value,
 ) -> None:
-    x, info = _copied(b, a, work, m, n), _whole(b, a)
-    order = _filled(b, Matrix(a, x.end, m, 1), lambda i, _: i)
+    x, info = _filled(b, Matrix(packed, m, n), lambda i, j: a.at(i * n + j)), _whole(b, a)
+    order = _filled(b, Matrix(permutation, m, 1), lambda i, _: i)
     with b.loop(0, m.intrinsic("smin", n), once=True) as k:
         best, row = b.variable(x[k, k].size()), _whole(b, a, k)
         with b.loop(k + 1, m) as i:
@@ -66,19 +62,16 @@ def lu(
                 larger.select(size, best.value),
             )
         pivots.put(k, chosen := row.value)
-        order.swap(k, chosen, 0)
-        with b.loop(0, n, once=True) as j:
-            x.swap(k, chosen, j)
+        with b.loop(k + 1, m) as i, b.when((swaps := chosen == i).any()):
+            for y in (x, order):
+                with b.loop(0, y.columns, once=True) as j:
+                    y[k, j], y[i, j] = y[i, j].where(swaps, y[k, j]), y[k, j].where(swaps, y[i, j])
         _flag(info, best.value == 0, k)
         pivot = x[k, k].where(best.value != 0, 1)
         with b.loop(k + 1, m) as i:
             x[i, k] = factor = x[i, k] / pivot
             with b.loop(k + 1, n) as j:
                 x[i, j] = x[i, j].plus(-factor, x[k, j])
-    with _elements(b, x) as (i, j):
-        packed.put(i * n + j, x[i, j])
-    with b.loop(0, m, once=True) as i:
-        permutation.put(i, order[i, 0].real)
     status.put(0, info.value)
 
 
@@ -105,7 +98,7 @@ def lu_substitute(
     permutation: Batch,
     rhs: Batch,
     out: Batch,
-    work: Value,
+    work: Batch,
     n: Value,
     r: Value,
     adjoint: bool,
@@ -114,7 +107,7 @@ def lu_substitute(
         row = permutation.at(i).real.astype(i.dtype).intrinsic("umin", n - 1) if permuted else i
         return row * r + j
 
-    x = _filled(b, Matrix(rhs, work, n, r), lambda i, j: rhs.at(place(i, j, not adjoint)))
+    x = _filled(b, Matrix(work, n, r), lambda i, j: rhs.at(place(i, j, not adjoint)))
     for lower in (not adjoint, adjoint):
         _substitute(b, packed, x, lower, adjoint, adjoint, unit=lower)
     with _elements(b, x) as (i, j):
@@ -122,21 +115,21 @@ def lu_substitute(
 
 
 def triangular_solve(
-    b: Builder, a: Batch, rhs: Batch, out: Batch, work: Value, m: Value, n: Value, *options: bool
+    b: Builder, a: Batch, rhs: Batch, out: Batch, work: Batch, m: Value, n: Value, *options: bool
 ) -> None:
     left, lower, adjoint, unit = options
 
     def place(i: Value, j: Value) -> Value:
         return i * n + j if left else j * n + i  # x t = b is t^T x^T = b^T
 
-    x = _filled(b, Matrix(rhs, work, *((m, n) if left else (n, m))), lambda i, j: rhs.at(place(i, j)))
+    x = _filled(b, Matrix(work, *((m, n) if left else (n, m))), lambda i, j: rhs.at(place(i, j)))
     _substitute(b, a, x, lower, adjoint == left, adjoint, unit)
     with _elements(b, x) as (i, j):
         out.put(place(i, j), x[i, j])
 
 
-def cholesky(b: Builder, a: Batch, out: Batch, status: Batch, work: Value, n: Value) -> None:
-    x, info = Matrix(a, work, n, n), _whole(b, a)
+def cholesky(b: Builder, a: Batch, out: Batch, status: Batch, _: Batch, n: Value) -> None:
+    x, info = Matrix(out, n, n), _whole(b, a)
     with b.loop(0, n, once=True) as j:
         with b.loop(j, n, once=True) as i:
             total = Sum(entry := a.at(i * n + j))
@@ -147,15 +140,13 @@ def cholesky(b: Builder, a: Batch, out: Batch, status: Batch, work: Value, n: Va
         _flag(info, ~((pivot > 0) & (pivot < math.inf)), j)
         with b.loop(0, n, once=True) as i:
             root = pivot.intrinsic("sqrt")
-            entry = (x[i, j].where(i > j, 0) / root).where(i != j, x[j, j].like(root))
-            x[i, j] = entry
-            out.put(i * n + j, entry)
+            x[i, j] = (x[i, j].where(i > j, 0) / root).where(i != j, x[j, j].like(root))
     status.put(0, info.value)
 
 
 def _scale(b: Builder, x: Matrix, rows: tuple[Index, Index], columns: tuple[Index, Index]) -> Value:
     """A power of two near the largest entry of a block, or NaN if one is not finite."""
-    zero = b.value(0, x.cells.dtype).spread(x.lanes)
+    zero = b.value(0, real_of(x.cells.dtype)).spread(x.cells.lanes)
     largest, poison, info = b.variable(zero), b.variable(zero), np.finfo(zero.dtype)
     with b.loop(*rows) as i, b.loop(*columns) as j:
         for part in x[i, j].parts:
@@ -178,11 +169,10 @@ def _reflect(b: Builder, x: Matrix, k: Value, tau: Number, target: Matrix, first
 
 
 def r_of_qr(
-    b: Builder, a: Batch, r: Batch, work: Value, m: Value, n: Value, inner: Value
+    b: Builder, a: Batch, r: Batch, work: Batch, m: Value, n: Value, inner: Value
 ) -> tuple[Matrix, Matrix]:
     """Householder's reflections, with the signs of LAPACK's larfg."""
-    x = _copied(b, a, work, m, n)
-    taus = Matrix(a, x.end, n, 1)
+    x, taus = Matrix(a, m, n), Matrix(work, n, 1)
     with b.loop(0, m.intrinsic("smin", n), once=True) as k:
         scale = _scale(b, x, (k, m), (k, k + 1))
         alpha = x[k, k] / scale
@@ -201,13 +191,11 @@ def r_of_qr(
     return x, taus
 
 
-def qr(b: Builder, a: Batch, q: Batch, r: Batch, work: Value, m: Value, n: Value, inner: Value) -> None:
+def qr(b: Builder, a: Batch, q: Batch, r: Batch, work: Batch, m: Value, n: Value, inner: Value) -> None:
     x, taus = r_of_qr(b, a, r, work, m, n, inner)
-    basis = _filled(b, Matrix(a, taus.end, m, inner), lambda i, j: i == j)
+    basis = _filled(b, Matrix(q, m, inner), lambda i, j: i == j)
     with b.loop(m.intrinsic("smin", n) - 1, -1, -1) as k:
         _reflect(b, x, k, taus[k, 0], basis, k)
-    with _elements(b, basis) as (i, j):
-        q.put(i * inner + j, basis[i, j])
 
 
 # Jacobi's methods
@@ -222,7 +210,7 @@ def _normalized(b: Builder, x: Matrix) -> Value:
 
 def _sweeps(b: Builder, like: Batch, n: Value, visit: Callable[[Value, Value], Value]) -> Value:
     """Visit each pair of columns, until no lane rotates any. Gives the lanes that still did at the limit."""
-    still = b.value(False, np.dtype(bool)).spread(like.starts.lanes)
+    still = b.value(False, np.dtype(bool)).spread(like.lanes)
     moved, sweep = b.variable(still), b.variable(0)
     with b.repeat() as proceed:
         moved.value = still
@@ -256,15 +244,15 @@ def _rank(b: Builder, like: Batch, n: Value, j: Value, key: Callable[[Value], Va
     return place.value
 
 
-def eigh(b: Builder, a: Batch, w: Batch, v: Batch | None, status: Batch, work: Value, n: Value) -> None:
+def eigh(b: Builder, a: Batch, w: Batch, v: Batch | None, status: Batch, work: Batch, n: Value) -> None:
     def entry(i: Value, j: Value) -> Number:
         z = a.at(i.intrinsic("smax", j) * n + i.intrinsic("smin", j))
         return z.where(i > j, z.conj().where(i < j, z.like(z.real)))
 
-    x = _filled(b, Matrix(a, work, n, n), entry)
+    x = _filled(b, Matrix(work, n, n), entry)
     scale, negligible = _normalized(b, x), float(np.finfo(real_of(a.dtype)).eps / 8) ** 2
     if v:  # the vectors are further rows, so one loop rotates both
-        basis = _filled(b, Matrix(a, x.end, n, n), lambda i, j: i == j)
+        basis = _filled(b, Matrix(x.rest, n, n), lambda i, j: i == j)
 
     def visit(p: Value, q: Value) -> Value:
         g, first, second = x[p, q], x[p, p].real, x[q, q].real
@@ -285,7 +273,7 @@ def eigh(b: Builder, a: Batch, w: Batch, v: Batch | None, status: Batch, work: V
                 v.put(i * n + place, basis[i, j])
 
 
-def eigenvalues(b: Builder, a: Batch, w: Batch, status: Batch, work: Value, n: Value) -> None:
+def eigenvalues(b: Builder, a: Batch, w: Batch, status: Batch, work: Batch, n: Value) -> None:
     eigh(b, a, w, None, status, work, n)
 
 
@@ -296,16 +284,16 @@ def svd(
     s: Batch,
     vh: Batch | None,
     status: Batch,
-    work: Value,
+    work: Batch,
     m: Value,
     n: Value,
     wide: bool,
 ) -> None:
     """Rotates the columns of `a`, or of its adjoint if `wide`, until they are orthogonal."""
     rows, k = (n, m) if wide else (m, n)
-    x = _filled(b, Matrix(a, work, rows, k), lambda i, j: a.at(j * n + i if wide else i * n + j).conj(wide))
+    x = _filled(b, Matrix(work, rows, k), lambda i, j: a.at(j * n + i if wide else i * n + j).conj(wide))
     scale, info = _normalized(b, x), np.finfo(real_of(a.dtype))
-    basis = Matrix(a, x.end, k, k)
+    basis = Matrix(x.rest, k, k)
     if u:
         _filled(b, basis, lambda i, j: i == j)
     # A column whose square is below this is rounding noise, or too small to multiply by another's.
@@ -327,7 +315,7 @@ def svd(
             _rotate(b, x, rows + k if u else rows, p, q, second - first, g, active)
         return active
 
-    hard, norms = b.variable(_sweeps(b, a, k, visit)), Matrix(a, basis.end, k, 1)
+    hard, norms = b.variable(_sweeps(b, a, k, visit)), Matrix(basis.rest, k, 1)
     with b.loop(0, k, once=True) as j:
         square = gram(j, j)[0]
         norms[j, 0] = square.intrinsic("sqrt")
@@ -345,6 +333,6 @@ def svd(
 
 
 def singular_values(
-    b: Builder, a: Batch, s: Batch, status: Batch, work: Value, m: Value, n: Value, wide: bool
+    b: Builder, a: Batch, s: Batch, status: Batch, work: Batch, m: Value, n: Value, wide: bool
 ) -> None:
     svd(b, a, None, s, None, status, work, m, n, wide)

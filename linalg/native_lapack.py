@@ -1,23 +1,21 @@
 """Generated wrappers that call LAPACK on one matrix of a batch, with the results that `lapack.py` gives.
 
-Every function takes the builder, the op's operands and results, the address of scratch memory, the
-addresses of routines, sizes and options. LAPACK is column-major, so it sees C order as the transpose.
+Every function takes the builder, the op's operands and results, scratch memory, the
+addresses of routines (`flip` transposes), sizes and options. LAPACK is column-major, so it sees C order as the transpose.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from pullback.extend import native, real_of
-from pullback.linalg.native_numbers import Batch, Index, Number
+from pullback.linalg.native_numbers import Batch, Index
 
 Builder, Value = native.Builder, native.Value
 
 BLOCK = 32  # Householder reflections that are applied together
-_TILE = 8  # rows and columns that a transposition moves together
 _INT = np.dtype(np.int32)
 
 
@@ -26,7 +24,7 @@ def _call(b: Builder, routine: Value, *arguments: Batch | Index | str) -> None:
 
     def passed(x: Batch | Index | str) -> Value:
         if isinstance(x, Batch):
-            return x.first
+            return x.address
         value = b.value(ord(x), np.dtype(np.uint8)) if isinstance(x, str) else b.value(x).astype(_INT)
         cell = b.array(value.dtype, 1)
         cell[0] = value
@@ -35,38 +33,32 @@ def _call(b: Builder, routine: Value, *arguments: Batch | Index | str) -> None:
     b.call(routine, *map(passed, arguments))
 
 
-def _carved(work: Value, *parts: tuple[np.dtype[Any], Index]) -> list[Batch]:
+def _carved(work: Batch, *parts: tuple[np.dtype[Any], Index]) -> list[Batch]:
     """Arrays in scratch memory, each of a dtype and a length."""
     arrays = []
     for dtype, length in parts:
-        arrays.append(Batch(work, work.builder.value(0), dtype))
-        work = work + length * dtype.itemsize
+        arrays.append(work._replace(dtype=dtype))
+        work = arrays[-1].after(length)
     return arrays
 
 
 def _cell(b: Builder, dtype: np.dtype[Any], value: float = 0) -> Batch:
     cell = b.array(real_of(dtype), 2)
     cell[0], cell[1] = value, 0
-    return Batch(cell.address, b.value(0), dtype)
+    return Batch(cell.address, dtype)
 
 
-def _fill(
-    b: Builder, out: Batch, rows: Index, columns: Index, element: Callable[[Value, Value], Number]
-) -> None:
-    """Write a matrix in C order. It goes in strips, so that reading a transpose uses whole cache lines."""
-    with b.loop(0, columns, _TILE, once=True) as start, b.loop(0, rows, once=True) as i:
-        with b.loop(start, (start + _TILE).intrinsic("smin", columns), once=True) as j:
-            out.put(i * columns + j, element(i, j))
-
-
-def _transpose(b: Builder, out: Batch, x: Batch, rows: Value, columns: Value) -> None:
+def _transpose(b: Builder, flip: Value, out: Batch, x: Batch, rows: Value, columns: Value) -> None:
     """`x` has that many rows and columns."""
-    _fill(b, out, columns, rows, lambda i, j: x.at(j * columns + i))
+    b.call(flip, x.address, columns, out.address, rows, rows, columns)
+
+
+def _clear(b: Builder, x: Batch, start: Index, length: Value) -> None:
+    b.call("memset", x.after(start).address, 0, length * x.dtype.itemsize)
 
 
 def _move(b: Builder, out: Batch, to: Index, x: Batch, start: Index, length: Value) -> None:
-    size = x.dtype.itemsize
-    b.call("memcpy", out.first + to * size, x.first + start * size, length * size)
+    b.call("memcpy", out.after(to).address, x.after(start).address, length * x.dtype.itemsize)
 
 
 def _is_finite(b: Builder, x: Batch, length: Value) -> Value:
@@ -85,14 +77,14 @@ def lu(
     pivots: Batch,
     permutation: Batch,
     info: Batch,
-    work: Value,
-    *given: Value,
+    work: Batch,
+    *given: Any,
 ) -> None:
-    getrf, m, n = given
+    flip, getrf, m, n = given
     (x,) = _carved(work, (a.dtype, m * n))
-    _transpose(b, x, a, m, n)
+    _transpose(b, flip, x, a, m, n)
     _call(b, getrf, m, n, x, m, pivots, info)
-    _transpose(b, packed, x, n, m)
+    _transpose(b, flip, packed, x, n, m)
     with b.loop(0, m, once=True) as i:
         permutation.put(i, i)
     with b.loop(0, m.intrinsic("smin", n), once=True) as i:
@@ -117,13 +109,13 @@ def _substitute(
         )
 
 
-def triangular_solve(b: Builder, a: Batch, rhs: Batch, out: Batch, _: Value, *given: Any) -> None:
+def triangular_solve(b: Builder, a: Batch, rhs: Batch, out: Batch, _: Batch, *given: Any) -> None:
     _move(b, out, 0, rhs, 0, given[2] * given[3])
     _substitute(b, a, out, *given)
 
 
 def lu_substitute(
-    b: Builder, packed: Batch, permutation: Batch, rhs: Batch, out: Batch, work: Value, *given: Any
+    b: Builder, packed: Batch, permutation: Batch, rhs: Batch, out: Batch, work: Batch, *given: Any
 ) -> None:
     trsm, trsv, n, r, adjoint = given
     x = _carved(work, (rhs.dtype, n * r))[0] if adjoint else out
@@ -143,81 +135,69 @@ def lu_substitute(
         move_rows(out, x)
 
 
-def cholesky(b: Builder, a: Batch, out: Batch, info: Batch, _: Value, potrf: Value, n: Value) -> None:
+def cholesky(b: Builder, a: Batch, out: Batch, info: Batch, _: Batch, potrf: Value, n: Value) -> None:
     with b.loop(0, n, once=True) as i:
         _move(b, out, i * n, a, i * n, i + 1)
-        b.call("memset", out.first + (i * n + i + 1) * a.dtype.itemsize, 0, (n - 1 - i) * a.dtype.itemsize)
+        _clear(b, out, i * n + i + 1, n - 1 - i)
     _call(b, potrf, "U", n, out, n, info)
-    with b.loop(n - 1, -1, -1) as i:  # OpenBLAS takes NaN for a positive pivot
-        with b.when(~(abs(out.at(i * n + i).real) < np.inf)):
-            info.put(0, i + 1)
+    # OpenBLAS takes NaN for a positive pivot.
+    with b.loop(n - 1, -1, -1) as i, b.when(~(abs(out.at(i * n + i).real) < np.inf)):
+        info.put(0, i + 1)
 
 
-def r_of_qr(
-    b: Builder, a: Batch, r: Batch, work: Value, geqrt: Value, _: Value, m: Value, n: Value, inner: Value
-) -> list[Batch]:
+def r_of_qr(b: Builder, a: Batch, r: Batch, work: Batch, *given: Any) -> list[Batch]:
     """geqrt factors each panel recursively, where geqrf goes column by column."""
+    flip, geqrt, _, m, n, inner = given
     x, t, rest = arrays = _carved(work, (a.dtype, m * n), (a.dtype, BLOCK * n), (a.dtype, 0))
-    _transpose(b, x, a, m, n)
+    _transpose(b, flip, x, a, m, n)
     _call(
         b, geqrt, m, n, m.intrinsic("smin", n).intrinsic("smin", BLOCK), x, m, t, BLOCK, rest, _cell(b, _INT)
     )
-    _fill(b, r, inner, n, lambda i, j: x.at(j * m + i).where(i <= j, 0))
+    b.call(flip, x.address, m, r.address, n, n, inner)
+    with b.loop(1, inner) as i:
+        _clear(b, r, i * n, i.intrinsic("smin", n))
     return arrays
 
 
-def qr(b: Builder, a: Batch, q: Batch, r: Batch, work: Value, *given: Value) -> None:
-    _, larfb, m, n, inner = given
+def qr(b: Builder, a: Batch, q: Batch, r: Batch, work: Batch, *given: Any) -> None:
+    flip, _, larfb, m, n, inner = given
     x, t, free = r_of_qr(b, a, r, work, *given)
-    (basis, rest), k = _carved(free.address, (a.dtype, m * inner), (a.dtype, 0)), m.intrinsic("smin", n)
-    b.call("memset", basis.first, 0, m * inner * a.dtype.itemsize)
+    (basis, rest), k = _carved(free, (a.dtype, m * inner), (a.dtype, 0)), m.intrinsic("smin", n)
+    _clear(b, basis, 0, m * inner)
     with b.loop(0, inner, once=True) as i:
         basis.put(i * m + i, b.value(1))
     with b.loop((k - 1) & -BLOCK, -1, -BLOCK) as j:
-        v, block, target = (
-            y._replace(starts=at) for y, at in ((x, j * m + j), (t, j * BLOCK), (basis, j * m + j))
-        )
+        v, block, target = (y.after(at) for y, at in ((x, j * m + j), (t, j * BLOCK), (basis, j * m + j)))
         sizes = m - j, inner - j, (k - j).intrinsic("smin", BLOCK)
         _call(b, larfb, *"LNFC", *sizes, v, m, block, BLOCK, target, m, rest, inner)
-    _transpose(b, q, basis, inner, m)
+    _transpose(b, flip, q, basis, inner, m)
 
 
-def eigh(
-    b: Builder,
-    a: Batch,
-    w: Batch,
-    v: Batch | None,
-    info: Batch,
-    work: Value,
-    evd: Value,
-    n: Value,
-    length: Value,
-) -> None:
+def eigh(b: Builder, a: Batch, w: Batch, v: Batch | None, info: Batch, work: Batch, *given: Any) -> None:
+    flip, evd, n, length = given
     x, numbers, reals, integers = _carved(
         work, (a.dtype, n * n), (a.dtype, length), (w.dtype, length), (_INT, 0)
     )
-
-    def entry(j: Value, i: Value) -> Number:
-        z = a.at(i * n + j)
-        return z.where(i > j, z.like(z.real).where(i == j, 0))
-
-    _fill(b, x, n, n, entry)
+    _transpose(b, flip, x, a, n, n)
+    with b.loop(0, n, once=True) as j:  # what is not used need not be finite
+        _clear(b, x, j * n, j)
+        x.put(j * n + j, x.at(j * n + j).real)
     info.put(0, b.value(1))
     with b.when(_is_finite(b, x, n * n)):
         spaces = numbers, length, *((reals, length) if a.dtype.kind == "c" else ()), integers, length
         _call(b, evd, "V" if v else "N", "L", n, x, n, w, *spaces, info)
     if v:
-        _transpose(b, v, x, n, n)
+        _transpose(b, flip, v, x, n, n)
 
 
-def eigenvalues(b: Builder, a: Batch, w: Batch, info: Batch, *given: Value) -> None:
+def eigenvalues(b: Builder, a: Batch, w: Batch, info: Batch, *given: Any) -> None:
     eigh(b, a, w, None, info, *given)
 
 
 def svd(
-    b: Builder, a: Batch, u: Batch | None, s: Batch, vh: Batch | None, info: Batch, work: Value, *given: Value
+    b: Builder, a: Batch, u: Batch | None, s: Batch, vh: Batch | None, info: Batch, work: Batch, *given: Any
 ) -> None:
-    gesdd, gesvd, m, n, columns, rows, length, flagged_only = given
+    flip, gesdd, gesvd, m, n, columns, rows, length, flagged_only = given
     lengths = m * n, m * columns, rows * n, length
     x, left, right, numbers, reals, integers = _carved(
         work, *((a.dtype, size) for size in lengths), (s.dtype, 2 * length * (a.dtype.kind == "c")), (_INT, 0)
@@ -244,12 +224,12 @@ def svd(
             # Divide and conquer fails on some matrices that the QR iteration does not.
             for routine, arguments in ((gesdd, (job, *shared, integers)), (gesvd, (job, job, *shared))):
                 with b.when(info.at(0).real != 0):
-                    _transpose(b, x, a, m, n)
+                    _transpose(b, flip, x, a, m, n)
                     _call(b, routine, *arguments, info)
             if u and vh:
-                _transpose(b, u, left, columns, m)
-                _transpose(b, vh, right, n, rows)
+                _transpose(b, flip, u, left, columns, m)
+                _transpose(b, flip, vh, right, n, rows)
 
 
-def singular_values(b: Builder, a: Batch, s: Batch, info: Batch, *given: Value) -> None:
+def singular_values(b: Builder, a: Batch, s: Batch, info: Batch, *given: Any) -> None:
     svd(b, a, None, s, None, info, *given)

@@ -78,67 +78,50 @@ class Number:
 
 
 class Batch(NamedTuple):
-    """An operand or a result. Each lane has its own matrix of it, which starts at element `starts`."""
+    """An operand, a result or scratch memory, whose every part of an element has a lane for each matrix."""
 
     address: native.Value
-    starts: native.Value
     dtype: np.dtype[Any]
+    lanes: int = 1
 
     @property
     def parts(self) -> int:
         return 1 + (self.dtype.kind == "c")
 
-    @property
-    def first(self) -> native.Value:
-        """The address of the matrix, where there is one lane."""
-        return self.address + self.starts * self.dtype.itemsize
+    def after(self, count: Index) -> Batch:
+        """What lies past that many elements."""
+        return self._replace(address=self.address + count * (self.dtype.itemsize * self.lanes))
 
     def _places(self, index: Index) -> list[tuple[native.Pointer, native.Value | None]]:
-        pointer, starts = self.address.pointer(real_of(self.dtype)), self.starts
-        if starts.lanes == 1:
-            return [(pointer + (starts + index) * self.parts + part, None) for part in range(self.parts)]
+        pointer, offsets = self.address.pointer(real_of(self.dtype)), None
         if isinstance(index, Value) and index.lanes > 1:
-            starts, index = starts + index, 0
-        return [(pointer + index * self.parts + part, starts * self.parts) for part in range(self.parts)]
+            own = index.builder.vector(range(self.lanes), index.dtype)
+            index, offsets = 0, index * (self.parts * self.lanes) + own
+        return [
+            (pointer + index * (self.parts * self.lanes) + i * self.lanes, offsets) for i in range(self.parts)
+        ]
 
     def at(self, index: Index) -> Number:
-        """An element of each lane's matrix, by its place in C order."""
-        return Number(
-            *(pointer.load(self.starts.lanes, None, lanes) for pointer, lanes in self._places(index))
-        )
+        """An element, by its place in C order. Each lane may have its own."""
+        return Number(*(pointer.load(self.lanes, None, offsets) for pointer, offsets in self._places(index)))
 
     def put(self, index: Index, x: Number | native.Value) -> None:
-        for (pointer, lanes), part in zip(self._places(index), x.parts if isinstance(x, Number) else [x]):
-            pointer.store(part.astype(pointer.dtype).spread(self.starts.lanes), None, lanes)
+        parts = x.parts if isinstance(x, Number) else (x, x.builder.value(0))
+        for (pointer, offsets), part in zip(self._places(index), parts):
+            pointer.store(part.astype(pointer.dtype).spread(self.lanes), None, offsets)
 
 
 class Matrix:
-    """Scratch memory in C order, whose every element has a lane for each matrix of `like`."""
+    """Memory as rows and columns. `rest` is what lies after it."""
 
-    def __init__(self, like: Batch, address: native.Value, rows: Index, columns: Index) -> None:
-        self.rows, self.columns, self.parts, self.lanes = rows, columns, like.parts, like.starts.lanes
-        self.cells = address.pointer(real_of(like.dtype), self.lanes)
-        self.start, self.end = address, address + rows * columns * (like.dtype.itemsize * self.lanes)
+    def __init__(self, cells: Batch, rows: Index, columns: Index) -> None:
+        self.cells, self.rows, self.columns, self.rest = cells, rows, columns, cells.after(rows * columns)
 
     def __getitem__(self, at: tuple[Index, Index]) -> Number:
-        return Number(
-            *(self.cells[(at[0] * self.columns + at[1]) * self.parts + part] for part in range(self.parts))
-        )
+        return self.cells.at(at[0] * self.columns + at[1])
 
-    def __setitem__(self, at: tuple[Index, Index], x: Number | native.Value | float) -> None:
-        for part, value in enumerate(x.parts if isinstance(x, Number) else (x, 0)[: self.parts]):
-            value = value.astype(self.cells.dtype) if isinstance(value, Value) else value
-            self.cells[(at[0] * self.columns + at[1]) * self.parts + part] = value
-
-    def swap(self, row: native.Value, others: native.Value, column: Index) -> None:
-        """Exchange an element of `row` with the one in each lane's own other row."""
-        b, flat = row.builder, self.cells.cast(self.cells.dtype)
-        offsets = others * self.columns * (self.parts * self.lanes) + b.vector(range(self.lanes), row.dtype)
-        pointers = [flat + (column * self.parts + part) * self.lanes for part in range(self.parts)]
-        mine, theirs = self[row, column], [pointer.load(self.lanes, None, offsets) for pointer in pointers]
-        for pointer, part in zip(pointers, mine.parts):
-            pointer.store(part, None, offsets)
-        self[row, column] = Number(*theirs)
+    def __setitem__(self, at: tuple[Index, Index], x: Number | native.Value) -> None:
+        self.cells.put(at[0] * self.columns + at[1], x)
 
 
 class Sum:

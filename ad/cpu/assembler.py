@@ -128,7 +128,7 @@ class Assembler:
             return self.call(function, *(step.first for step in steps))
         share = -(-count // task_count(cycles))
         flat = (part for step in steps for part in step)
-        self._launch(runtime().each, -(-count // share), function, count, share, len(steps), *flat)
+        self.launch_at(runtime().each, -(-count // share), function, count, share, len(steps), *flat)
 
     def launch(
         self, write: Callable[..., None], key: tuple[Hashable, ...], tasks: int, *arguments: Argument
@@ -138,9 +138,10 @@ class Assembler:
         `write(builder, arguments, task, thread, *key)` writes it; it is compiled once for each key.
         """
         self._kept.append(library := _library(write, key))
-        self._launch(library.addresses["kernel"], tasks, *arguments)
+        self.launch_at(library.addresses["kernel"], tasks, *arguments)
 
-    def _launch(self, kernel: int, tasks: int, *arguments: Argument) -> None:
+    def launch_at(self, kernel: int, tasks: int, *arguments: Argument) -> None:
+        """As `launch`, for the kernel at an address."""
         pool = pool_state().ctypes.data if tasks > 1 and thread_count() > 1 else 0
         self._add(Opcode.LAUNCH, kernel, tasks, pool, *arguments)
 

@@ -2,7 +2,7 @@
 
 A row is read in passes: each ends with the reductions that the next one needs. Costly values that a later
 pass needs too are kept in scratch memory. Sums over rows leave partial results, one set for each task or
-block, which a second kernel combines in a fixed order. Single precision is summed in double.
+block, which a second kernel combines in a fixed order. Long sums in single precision go on in double.
 """
 
 from __future__ import annotations
@@ -10,24 +10,26 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pullback.compiler.region import Region, Sink
-from pullback.core.dtypes import DType, float64, int64, real_of
+from pullback.core.dtypes import DType, float32, float64, int64, real_of
 from pullback.cpu import functions
 from pullback.cpu.assembler import ERROR, WARNING
 from pullback.cpu.ir import Builder, Pointer, Value, Variable
 from pullback.cpu.machine import processor
 from pullback.cpu.nest import STRIDED, Extents, Nest, is_costly
+from pullback.cpu.walks import share, walk
 
 # A kernel's arguments: these, then each buffer, then each failure's record. The table has the `Extents`,
 # each access's offset, each buffer's size, and then the dimensions. `PART` is the bytes of one set of
 # partial results, and `ROW` those of one kept value.
 TABLE, STATUS, PARTIALS, PART, KEPT, ROW, BUFFERS = range(7)
 
+_STRIP = 16  # vectors
 _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "sum": operator.add,
     "prod": operator.mul,
@@ -139,38 +141,10 @@ class _Kernel:
             for i, (key, identity) in enumerate(self.identities.items())
         }
 
-    @contextmanager
-    def walk(
-        self, side: int, start: Value | int, stop: Value, base: Sequence[Value]
-    ) -> Iterator[tuple[Value, Sequence[Value]]]:
-        """The outer (0) or inner (1) walk over a range of flat indices, with each pattern's position."""
-        b, table, rank = self.b, self.tables[side], self.nest.ranks[side]
-        if rank == 0:
-            yield b.value(0), base
-        elif rank == 1:
-            strides = [table[1 + i] for i in range(len(base))]
-            with b.loop(start, stop, once=True) as index:
-                yield index, [position + index * stride for position, stride in zip(base, strides)]
-        else:
-            width, dimensions = 1 + len(base), self.extents.inner_rank if side else self.extents.outer_rank
-            positions, digits, rest = [b.variable(x) for x in base], b.array(int64, 64), b.variable(start)
-            with b.loop(0, dimensions, once=True) as d:
-                row, ticks = table + d * width, rest.value
-                for i, position in enumerate(positions):
-                    position.value += ticks * row[1 + i]
-                size = row[0]
-                digits[d], rest.value = (0, 0) if side else (ticks % size, ticks // size)
-            with b.loop(start, stop, once=True) as index:
-                yield index, [position.value for position in positions]
-                carry = b.variable(0)
-                with b.repeat() as proceed:
-                    d = carry.value
-                    row, digit = table + d * width, digits[d] + 1
-                    for i, position in enumerate(positions):
-                        position.value += row[1 + i]
-                    wraps = digit == row[0]
-                    digits[d], carry.value = wraps.select(0, digit), d + 1
-                    proceed(wraps & (d + 1 < dimensions))
+    def walk(self, side: int, start: Value | int, stop: Value, base: Sequence[Value]) -> Any:
+        """The outer (0) or the inner (1) walk."""
+        rank, known = (self.extents.outer_rank, self.extents.inner_rank)[side], self.nest.ranks[side]
+        return walk(self.tables[side], known if known < 2 else rank, start, stop, base)
 
     def vectors(self, start: Value, stop: Value, base: Sequence[Value]) -> Iterator[tuple[Value, _Point]]:
         """The loop over the vector dimension. Its body is written once for each time that this yields."""
@@ -262,17 +236,14 @@ class _Kernel:
         after = _COMBINE[reducer](before, x.astype(before.dtype))
         total.value = after if at.count is None else self.b.leading(at.lanes, at.count).select(after, before)
 
-    def share(self, block: Value, size: Value, total: Value) -> tuple[Value, Value]:
-        return block * size, (block * size + size).intrinsic("smin", total)
-
 
 class _Main(_Kernel):
     def write(self, task: Value, thread: Value) -> None:
         b, nest, extents = self.b, self.nest, self.extents
         self.passes = passes = plan_passes(self.region, nest)
         self.outer_block = task // extents.blocks
-        self.first_row, last_row = self.share(self.outer_block, extents.outer_block, extents.outer)
-        self.start, self.stop = self.share(task % extents.blocks, extents.block, extents.length)
+        self.first_row, last_row = share(self.outer_block, extents.outer_block, extents.outer)
+        self.start, self.stop = share(task % extents.blocks, extents.block, extents.length)
         kept, size = self.arguments[KEPT], self.arguments[ROW]
         self.kept = {
             number: (kept + (thread * len(passes.kept) + i) * size).pointer(self.region.nodes[number].dtype)
@@ -306,19 +277,32 @@ class _Main(_Kernel):
                 self.store(sink.access, [values[number] for number in sink.nodes], at)
         for (sink, part), total in self.totals.items():
             if sink.kind == "row_total":
-                with self.b.when(
-                    (self.start == 0) | self.nest.across
-                ):  # tasks that share a row count it once
+                # Tasks that share a row count it once.
+                with self.b.when((self.start == 0) | self.nest.across):
                     self.accumulate(total, sink.reducer, values[sink.nodes[part]], at)
 
-    def _points(self, row: _Point) -> Iterator[tuple[Value, _Point]]:
-        """The points of a row, each with its place in scratch memory."""
+    def _points(
+        self, row: _Point, sums: Sequence[tuple[Variable, Variable]]
+    ) -> Iterator[tuple[Value, _Point]]:
+        """The points of a row, each with its place in scratch memory.
+
+        `sums` pairs short sums in single precision with the totals that take them in after each strip.
+        """
+        b, strip = self.b, _STRIP * self.nest.lanes
         with self.walk(1, 0, self.extents.inner, row.positions) as (inner, positions):
             if self.nest.across:
                 yield inner * row.lanes, row._replace(positions=positions)
-            else:
-                for index, at in self.vectors(self.start, self.stop, positions):
+                return
+            with (
+                b.loop(self.start, self.stop, strip, once=True) if sums else nullcontext(self.start) as start
+            ):
+                stop = (start + strip).intrinsic("smin", self.stop) if sums else self.stop
+                for short, _ in sums:
+                    short.value = 0
+                for index, at in self.vectors(start, stop, positions):
                     yield inner * self.extents.padded + index, at
+                for short, total in sums:
+                    total.value += short.value.astype(float64)
 
     def _pass(self, stage: int, known: dict[int, Value], row: _Point) -> dict[int, Value]:
         """Write one pass over a row, and give the reductions that it completes."""
@@ -328,7 +312,19 @@ class _Main(_Kernel):
             for number, node in enumerate(nodes)
             if node.kind == "reduce" and stages[number] == stage + 1
         }
-        for place, at in self._points(row):
+        # Each is (node, reducer, total), for a reduction of this row or of all points.
+        running = [
+            (nodes[number].args[0], nodes[number].detail, total) for number, total in reductions.items()
+        ]
+        for (sink, part), total in self.totals.items():
+            if sink.kind == "total" and _stage(sink, stages) == stage:
+                running.append((sink.nodes[part], sink.reducer, total))
+        sums = []
+        for i, (number, reducer, total) in enumerate(running):
+            if reducer == "sum" and nodes[number].dtype is float32 and not self.nest.across:
+                sums.append((b.variable(b.value(0, float32).spread(lanes)), total))
+                running[i] = number, reducer, sums[-1][0]
+        for place, at in self._points(row, sums):
             values = dict(known)
             for number in computed[stage]:
                 if number in self.kept and any(number in earlier for earlier in computed[:stage]):
@@ -337,10 +333,10 @@ class _Main(_Kernel):
                 values[number] = self.compute(number, values, at)
                 if number in self.kept:
                     (self.kept[number] + place).store(values[number].spread(lanes))
-            for number, total in reductions.items():
-                self.accumulate(total, nodes[number].detail, values[nodes[number].args[0]], at)
+            for number, reducer, total in running:
+                self.accumulate(total, reducer, values[number], at)
             for sink in self.region.sinks:
-                if not sink.kind.startswith("row") and _stage(sink, stages) == stage:
+                if sink.kind in ("store", "columns") and _stage(sink, stages) == stage:
                     self._sink(sink, [values[number] for number in sink.nodes], place, at)
         results = {}
         for number, total in reductions.items():
@@ -351,15 +347,9 @@ class _Main(_Kernel):
     def _sink(self, sink: Sink, values: Sequence[Value], place: Value, at: _Point) -> None:
         if sink.kind == "store":
             return self.store(sink.access, values, at)
+        place += self.outer_block * self.extents.inner * self.extents.padded
         for part, value in enumerate(values):
-            if sink.kind == "total":
-                self.accumulate(self.totals[sink, part], sink.reducer, value, at)
-                continue
-            cell = (
-                self.partials[sink, part]
-                + self.outer_block * self.extents.inner * self.extents.padded
-                + place
-            )
+            cell = self.partials[sink, part] + place
             before = (self.row == self.first_row).select(self.identities[sink, part], cell.load(at.lanes))
             cell.store(_COMBINE[sink.reducer](before, value.astype(cell.dtype)))
 
@@ -375,7 +365,7 @@ class _Combining(_Kernel):
             )
         if columns := [sink for sink in sinks if sink.kind == "columns"]:
             with self.walk(1, 0, extents.inner, self.origin) as (inner, positions):
-                for index, at in self.vectors(*self.share(task, extents.block, extents.length), positions):
+                for index, at in self.vectors(*share(task, extents.block, extents.length), positions):
                     place, stride = inner * extents.padded + index, extents.inner * extents.padded
                     self._combine(columns, place, extents.outer_blocks, stride, at)
 

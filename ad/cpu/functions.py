@@ -50,6 +50,14 @@ def minimum(a: Value, b: Operand) -> Value:
     return where(a != a, a, smaller) if a.dtype.kind == "f" else smaller
 
 
+def zmul(a: Value, b: Value) -> Value:
+    return where((a * b == a * b) | ((a != 0) & (b != 0)), a * b, 0)
+
+
+def zdiv(a: Value, b: Value) -> Value:
+    return where((a / b == a / b) | ((a != 0) & (abs(b) != math.inf)), a / b, 0)
+
+
 def libm(name: str, *operands: Value) -> Value:
     """The C library's function `name`, called once for each lane."""
     b = operands[0].builder

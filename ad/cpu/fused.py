@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback.compiler.region import Region, Space
-from pullback.core.dtypes import Array, int64
-from pullback.core.spec import Spec
+from pullback.compiler.region import Access, Region, Space
+from pullback.core.dtypes import int64
+from pullback.core.spec import Spec, dense_strides
 from pullback.cpu.assembler import Address, Assembler, Routine, aligned
 from pullback.cpu.emit import partial_results, plan_passes, write_combining, write_kernel
-from pullback.cpu.nest import plan_loops
+from pullback.cpu.interpreter import Step
+from pullback.cpu.nest import Loops, plan_loops
 from pullback.cpu.segment import Segment
 from pullback.cpu.threads import thread_count
+from pullback.cpu.transpose import transposing
+from pullback.cpu.walks import Dimension
+
+_FEW = 1024  # elements, which are gathered rather than transposed
 
 
-def routine(*operands: Spec, region: Region, space: Space, results: Sequence[Spec]) -> Routine:
-    nest, extents, dimensions = plan_loops(region, space)
-    offsets, sizes = (access.offset for access in space.accesses), (x.size for x in (*operands, *results))
-    table = np.array([*extents, *offsets, *sizes, *dimensions], int64)
+class _Staging(NamedTuple):
+    """A transposed access, whose elements the kernel finds or leaves in scratch memory, in its own order."""
+
+    original: Access
+    copy: Callable[[Assembler, Address, Address], None]
+    start: int  # in scratch memory
+
+
+def _kernel(region: Region, space: Space, loops: Loops, sizes: Sequence[int]) -> Routine:
+    nest, extents, dimensions, _ = loops
+    table = np.array([*extents, *(access.offset for access in space.accesses), *sizes, *dimensions], int64)
     tasks, sets = extents.outer_blocks * extents.blocks, len(partial_results(region))
     by_column = any(sink.kind == "columns" for sink in region.sinks)
     part = aligned(8 * max(tasks, by_column * extents.outer_blocks * extents.inner * extents.padded))
@@ -40,5 +53,72 @@ def routine(*operands: Spec, region: Region, space: Space, results: Sequence[Spe
     return Routine(f"kernel {' '.join(names) or 'copy'}", emit, sets * part + kept * row)
 
 
-def plan(*operands: Spec, **params: Any) -> Callable[..., Sequence[Array]]:
+def _as_transpose(region: Region, space: Space) -> Routine | None:
+    """A region that only transposes needs no kernel of its own."""
+    sink, *others = region.sinks
+    loads = tuple(("load", (0, part)) for part in range(len(sink.nodes)))
+    if others or sink.kind != "store" or len(set(region.buffers)) > 1 or len(region.nodes) != len(loads):
+        return None
+    if tuple((region.nodes[number].kind, region.nodes[number].detail) for number in sink.nodes) != loads:
+        return None
+    (source, target), itemsize = space.accesses, region.buffers[0].itemsize
+    strides = zip(source.rows + source.columns, target.rows + target.columns)
+    if copy := transposing(list(map(Dimension, space.rows + space.columns, strides)), itemsize):
+        offsets = source.offset * itemsize, target.offset * itemsize
+        return Routine("kernel transpose", lambda code, x, y, _: copy(code, x + offsets[0], y + offsets[1]))
+    return None
+
+
+def _staged(region: Region, space: Space, operands: int, vector: int) -> tuple[Space, list[_Staging], int]:
+    """The space with each transposed access moved to a new buffer, and the bytes that those take."""
+    shape, accesses, stagings, nbytes = space.rows + space.columns, list(space.accesses), [], 0
+    for number, access in enumerate(space.accesses):
+        strides = access.rows + access.columns
+        if access.buffer < 0 or not shape or strides[vector] in (0, 1):
+            continue
+        moving = [dim for dim, stride in enumerate(strides) if stride and dim != vector] + [vector]
+        dense = dict(zip(moving, dense_strides(tuple(shape[dim] for dim in moving))))
+        order = 1 if access.buffer < operands else -1
+        size, itemsize = math.prod(shape[dim] for dim in moving), region.buffers[access.buffer].itemsize
+        copy = transposing(
+            [Dimension(shape[dim], (strides[dim], dense[dim])[::order]) for dim in moving], itemsize
+        )
+        if copy and size >= _FEW:
+            steps, split = tuple(dense.get(dim, 0) for dim in range(len(shape))), len(space.rows)
+            accesses[number] = Access(len(region.buffers) + len(stagings), 0, steps[:split], steps[split:])
+            stagings.append(_Staging(access, copy, nbytes))
+            nbytes += aligned(size * itemsize)
+    return space._replace(accesses=tuple(accesses)), stagings, nbytes
+
+
+def routine(*operands: Spec, region: Region, space: Space, results: Sequence[Spec]) -> Routine:
+    if transpose := _as_transpose(region, space):
+        return transpose
+    loops, sizes = plan_loops(region, space), [x.size for x in (*operands, *results)]
+    space, stagings, nbytes = _staged(region, space, len(operands), loops.vector)
+    if not stagings:
+        return _kernel(region, space, loops, sizes)
+    region = region._replace(
+        buffers=region.buffers + tuple(region.buffers[s.original.buffer] for s in stagings)
+    )
+    kernel = _kernel(region, space, plan_loops(region, space), sizes + [0] * len(stagings))
+
+    def emit(code: Assembler, *addresses: Address) -> None:
+        *buffers, scratch = addresses
+
+        def place(access: Access) -> Address:
+            return buffers[access.buffer] + access.offset * region.buffers[access.buffer].itemsize
+
+        for staging in stagings:
+            if staging.original.buffer < len(operands):
+                staging.copy(code, place(staging.original), scratch + staging.start)
+        kernel.emit(code, *buffers, *(scratch + staging.start for staging in stagings), scratch + nbytes)
+        for staging in stagings:
+            if staging.original.buffer >= len(operands):
+                staging.copy(code, scratch + staging.start, place(staging.original))
+
+    return Routine(kernel.label, emit, nbytes + kernel.scratch)
+
+
+def plan(*operands: Spec, **params: Any) -> Step:
     return Segment(routine(*operands, **params), len(operands), params["results"]).run

@@ -1,4 +1,4 @@
-"""Native code for the ops that move elements: slices written into place, gathers, scatters and running sums."""
+"""Native code for the ops that move elements: written slices, gathers, scatters and running sums."""
 
 from __future__ import annotations
 
@@ -25,12 +25,10 @@ _MERGES: dict[str, Callable[[Value, Value], Value]] = {
 }
 
 
-def _placing(
-    part: Spec, whole: Spec, starts: Shape, steps: Shape
-) -> Callable[[Assembler, Address, Address], None]:
+def _placing(part: Spec, whole: Spec, starts: Shape, steps: Shape) -> Routine:
     """What copies a dense `part` into a slice of `whole`."""
     if not part.size:
-        return lambda *_: None
+        return Routine("", lambda *_: None)
     offset, sizes, strides = sum(map(operator.mul, starts, dense_strides(whole.shape))), [1], [1]
     for size, step, stride in zip(part.shape, steps, dense_strides(whole.shape)):
         if size > 1:
@@ -38,36 +36,33 @@ def _placing(
             sizes[len(sizes) - even :] = [size * sizes[-1] if even else size]
             strides[len(strides) - even :] = [step * stride]
     if strides == [1]:
-        return lambda code, source, target: code.copy(
-            target + offset * part.dtype.itemsize, source, part.nbytes
-        )
+        return Routine("", lambda code, x, y, _: code.copy(y + offset * part.dtype.itemsize, x, part.nbytes))
     parts = range(1 + (part.dtype.kind == "c"))
     nodes = tuple(Node("load", real_of(part.dtype), (), (0, i), False) for i in parts)
     region = Region(nodes, (Sink("store", tuple(parts), 1),), (part.dtype, part.dtype))
     accesses = Access(0, 0, (), dense_strides(tuple(sizes))), Access(1, offset, (), tuple(strides))
-    routine = fused.routine(part, region=region, space=Space((), tuple(sizes), accesses, ()), results=[whole])
-    return lambda code, source, target: routine.emit(code, source, target, Address(0))
+    return fused.routine(part, region=region, space=Space((), tuple(sizes), accesses, ()), results=[whole])
 
 
 def unslice(x: Spec, *, starts: Shape, steps: Shape, shape: Shape) -> Routine:
     whole = x.with_shape(shape)
     place = _placing(x, whole, starts, steps)
 
-    def emit(code: Assembler, part: Address, out: Address, _: Address) -> None:
+    def emit(code: Assembler, part: Address, out: Address, scratch: Address) -> None:
         code.zero(out, whole.nbytes)
-        place(code, part, out)
+        place.emit(code, part, out, scratch)
 
-    return Routine("kernel unslice", emit)
+    return Routine("kernel unslice", emit, place.scratch)
 
 
 def update_slice(x: Spec, part: Spec, *, starts: Shape, steps: Shape) -> Routine:
     place = _placing(part, x, starts, steps)
 
-    def emit(code: Assembler, old: Address, new: Address, out: Address, _: Address) -> None:
+    def emit(code: Assembler, old: Address, new: Address, out: Address, scratch: Address) -> None:
         code.copy(out, old, x.nbytes)
-        place(code, new, out)
+        place.emit(code, new, out, scratch)
 
-    return Routine("kernel update_slice", emit)
+    return Routine("kernel update_slice", emit, place.scratch)
 
 
 def concatenate(*xs: Spec, axis: int) -> Routine:
@@ -81,9 +76,9 @@ def concatenate(*xs: Spec, axis: int) -> Routine:
 
     def emit(code: Assembler, *addresses: Address) -> None:
         for place, part in zip(places, addresses):
-            place(code, part, addresses[-2])
+            place.emit(code, part, *addresses[-2:])
 
-    return Routine("kernel concatenate", emit)
+    return Routine("kernel concatenate", emit, max(place.scratch for place in places))
 
 
 def gather(x: Spec, index: Spec, *, axis: int, unique: bool) -> Routine | None:

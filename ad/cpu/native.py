@@ -6,6 +6,7 @@ from pullback.cpu.ir import Builder, Pointer, Value, Variable
 from pullback.cpu.machine import vector_lanes
 from pullback.cpu.segment import as_function, traced
 from pullback.cpu.threads import thread_count
+from pullback.cpu.transpose import transposer
 
 __all__ = [
     "Address",
@@ -21,5 +22,6 @@ __all__ = [
     "task_count",
     "thread_count",
     "traced",
+    "transposer",
     "vector_lanes",
 ]

@@ -15,36 +15,13 @@ from pullback.compiler.region import Node, Region, Space
 from pullback.core.spec import Shape
 from pullback.cpu.assembler import task_count
 from pullback.cpu.machine import processor
+from pullback.cpu.walks import Dimension, walk_table
 
 STRIDED = 2
-_CHEAP = frozenset(
-    [
-        "add",
-        "subtract",
-        "multiply",
-        "negative",
-        "abs",
-        "maximum",
-        "minimum",
-        "where",
-        "cast",
-        "copysign",
-        "equal",
-        "not_equal",
-        "less",
-        "less_equal",
-        "bitwise_and",
-        "bitwise_or",
-        "bitwise_xor",
-        "bitwise_invert",
-    ]
-)
+_CHEAP = {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where", "cast", "zmul"}
+_CHEAP |= {"equal", "not_equal", "less", "less_equal", "bitwise_and", "bitwise_or", "bitwise_invert"}
+_LONG = 1 << 18  # points, from which a faster kernel pays for its longer compilation
 _TILE = 64  # elements of the vector dimension: a block is a multiple of it, and a transposed block just one
-
-
-class Dimension(NamedTuple):
-    size: int
-    strides: Shape  # for each access, or for each pattern
 
 
 class Nest(NamedTuple):
@@ -74,14 +51,12 @@ class Extents(NamedTuple):
 
 
 class Loops(NamedTuple):
-    """`table` has a row for the vector dimension, then for each outer and each inner one, fastest first.
-
-    A row is the size, then for each pattern the stride less the distance that the faster dimension covers.
-    """
+    """`table` has the vector dimension's size and strides, then the outer and inner ones, as `walk` reads them."""
 
     nest: Nest
     extents: Extents
     table: list[int]
+    vector: int  # which of the space's dimensions fills the vectors, counting rows first
 
 
 def is_costly(node: Node) -> bool:
@@ -117,14 +92,6 @@ def _arranged(
     return (True, rows[:-1], rows[-1], columns) if across else (False, rows, columns[-1], columns[:-1])
 
 
-def _walk_table(dimensions: Sequence[Dimension]) -> list[int]:
-    table, covered = [], (0,) * len(dimensions[0].strides) if dimensions else ()
-    for size, strides in reversed(dimensions):
-        table += size, *(stride - distance for stride, distance in zip(strides, covered))
-        covered = tuple(size * stride for stride in strides)
-    return table
-
-
 def plan_loops(region: Region, space: Space) -> Loops:
     """The loops for one size of a region. Few of its sizes differ in their `Nest`."""
     patterns = list(dict.fromkeys((access.rows, access.columns) for access in space.accesses))
@@ -141,6 +108,10 @@ def plan_loops(region: Region, space: Space) -> Loops:
     if not rows and not columns:
         lanes, rows = 1, [Dimension(1, (0,) * len(patterns))]
     across, outer, vector, inner = _arranged(region, rows, columns, lanes, work)
+    position = next(i for i, dimension in enumerate(rows + columns) if dimension is vector)
+    points = math.prod(space.rows + space.columns)
+    if points >= _LONG and vector.size >= 8 * lanes and sum(map(is_costly, region.nodes)) >= 4:
+        lanes *= 2  # a long chain of dependent instructions leaves the processor room for a second
 
     steps = tuple(stride if stride in (0, 1) else STRIDED for stride in vector.strides)
     within = inner if across else [*inner, vector]
@@ -152,7 +123,7 @@ def plan_loops(region: Region, space: Space) -> Loops:
         math.prod(d.size for d in inner),
         vector.size,
     )
-    tasks = task_count(count * inner_count * length * _cost(vector, lanes, work + 2 * len(accesses)))
+    tasks = task_count(points * _cost(vector, lanes, work + 2 * len(accesses)))
     # Each outer block has its own partial sums of the columns, so there must be few of them.
     most = max(count // 64, 1) if any(sink.kind == "columns" for sink in region.sinks) else count
     padded = -(-length // _TILE) * _TILE
@@ -176,4 +147,4 @@ def plan_loops(region: Region, space: Space) -> Loops:
         len(outer),
         len(inner),
     )
-    return Loops(nest, extents, [length, *vector.strides, *_walk_table(outer), *_walk_table(inner)])
+    return Loops(nest, extents, [length, *vector.strides, *walk_table(outer), *walk_table(inner)], position)

@@ -32,7 +32,23 @@ def check(f, *args, segments=1, python=0):
 @pytest.mark.parametrize("dtype", ["float32", "complex128", "int32"])
 @pytest.mark.parametrize(
     "labels",
-    ["ik,kj,ij", "ki,jk,ji", "ik,k,i", "k,ik,i", "ki,k,i", "k,kj,j", "k,k,", "i,j,ji", "bik,bkj,bij", "bik,bk,bi", "ibk,kjb,jib", "ikl,lkj,ij", "Bxy,Byz,Bxz", "Bik,kj,Bij", "iek,kj,iej"],
+    [
+        "ik,kj,ij",
+        "ki,jk,ji",
+        "ik,k,i",
+        "k,ik,i",
+        "ki,k,i",
+        "k,kj,j",
+        "k,k,",
+        "i,j,ji",
+        "bik,bkj,bij",
+        "bik,bk,bi",
+        "ibk,kjb,jib",
+        "ikl,lkj,ij",
+        "Bxy,Byz,Bxz",
+        "Bik,kj,Bij",
+        "iek,kj,iej",
+    ],
 )
 def test_contractions(labels, dtype):
     sizes, terms = dict(zip("ijklbBxyze", (9, 7, 11, 2, 3, 300, 2, 3, 2, 1))), labels.split(",")
@@ -50,6 +66,7 @@ def test_moves(dtype):
     check(lambda x, y: [x[rows], x.at[rows].set(y), x.at[rows].add(y)], x, y)
     check(lambda x: [pb.take_along_axis(x, each, axis=1), pb.cumsum(x, axis=0), pb.cumsum(x, axis=2)], x)
     if dtype == "float32":
+        check(pb.grad(lambda z: pb.sum(pb.diagonal(z, 0, 1, 2) ** 2)), *arrays(dtype, (512, 8, 8)))
         check(pb.grad(lambda x: pb.sum(pb.take_along_axis(x, each, axis=1) * x[:, ::2])), x)
         check(lambda x, y: [x.at[rows].max(y), x.at[rows].multiply(y), pb.cumprod(x, axis=1)], x, y)
 

@@ -24,13 +24,14 @@ FUNCTIONS = {
     "map": lambda x: (x * x + 3, x.real > 0),
     "reversed": lambda x: x[::-1, ..., ::-1] * x,
     "transposed": lambda x: pb.transpose(x) * 3,
+    "mixed": lambda x: (pb.transpose(x + 1), pb.transpose(x[1:]), pb.transpose(x) + pb.transpose(x)[::-1]),
     "last": lambda x: softmax(x, -1),
     "first": lambda x: softmax(x, 0),
     "ends": lambda x: pb.sum(x * x, axis=(0, -1)),
     "middle": lambda x: pb.min(x.real, axis=1),
     "moments": moments,
 }
-SHAPES = [(3, 2), (70, 3), (5, 37), (2, 40_001), (700, 129), (3, 5, 2, 19)]
+SHAPES = [(3, 2), (70, 3), (5, 37), (2, 40_001), (700, 129), (3, 5, 2, 19), (11, 4, 3, 21)]
 
 
 def check(name, shape, dtype):
@@ -39,7 +40,7 @@ def check(name, shape, dtype):
     assert_close(pb.jit(FUNCTIONS[name])(x), FUNCTIONS[name](x))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_loop_orders(name, dtype):
     for shape in SHAPES:

@@ -13,7 +13,9 @@ def _operation(a: Matrices) -> int:
     return PLAIN if a.by_columns else ADJOINT if a.conjugated else TRANSPOSE
 
 
-def multiply(recipe: Recipe, a: Matrices, b: Matrices, c: Matrices, alpha: int = 1, beta: int = 0) -> None:
+def multiply(
+    recipe: Recipe, a: Matrices, b: Matrices, c: Matrices, alpha: float = 1, beta: float = 0
+) -> None:
     """c = alpha a b + beta c."""
     if not c.by_columns:
         a, b, c = b.T, a.T, c.T

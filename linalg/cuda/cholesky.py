@@ -27,20 +27,21 @@ def check_cholesky(factor: Matrices, info: int) -> Launch:
     return kernel(f"elimination:check_cholesky<{factor.ctype}>", factor.count, 256, factor, info)
 
 
-@planner(primitives.cholesky)
-def plan_cholesky(recipe: Recipe, a: Matrices, factor: Matrices, info: Matrices) -> None:
+def factor(recipe: Recipe, a: Matrices, lower: Matrices, info: Matrices) -> None:
+    """Writes the factor of each matrix, and whether it has one."""
     if a.rows <= MAX_TILE and fits(
-        launch := small_cholesky(a, factor, info.address), recipe.engine.shared_memory
+        launch := small_cholesky(a, lower, info.address), recipe.engine.shared_memory
     ):
         return recipe.launch(launch)
     work = by_columns(recipe, a, Part.HERMITIAN)
-    potrf(recipe, work, info)
-    recipe.launch(copy(work, factor, Part.LOWER))
-    recipe.launch(check_cholesky(factor, info.address))
+    _potrf(recipe, work, info)
+    recipe.launch(copy(work, lower, Part.LOWER), check_cholesky(lower, info.address))
 
 
-def potrf(recipe: Recipe, a: Matrices, info: Matrices) -> None:
-    """Factors the lower triangle of matrices that are stored by columns, in place."""
+plan_cholesky = planner(primitives.cholesky)(factor)
+
+
+def _potrf(recipe: Recipe, a: Matrices, info: Matrices) -> None:
     n, solver = a.rows, recipe.engine.cusolver
     if a.count > max(1, n / 256):
         batched = solver.routine("potrf_batched", a.dtype)

@@ -1,4 +1,4 @@
-"""Copies between views: transposes, triangles and permutations of rows."""
+"""Copies between views: transposes, triangles, permutations of rows and changes of sign."""
 
 import enum
 
@@ -25,6 +25,14 @@ def copy(
     """`target[scatter] = source[gather]`, cut or padded to the target's shape. An order of 0 is none."""
     tiles = target.count * ceil_div(target.rows, 32) * ceil_div(target.columns, 32)
     return kernel(f"copy:copy<{target.ctype}>", tiles, 256, source, target, part, gather, scatter)
+
+
+@catalogue.entry("linalg.flip_columns", samples=[(sample("complex64", 70), sample("complex64", 70), 1)])
+def flip_columns(x: Matrices, t: Matrices, sign: int) -> Launch:
+    """Negates the columns of `x` where the diagonal of `t` has this sign."""
+    return kernel(
+        f"copy:flip_columns<{x.ctype}>", (ceil_div(x.rows * x.columns, 256), x.count), 256, x, t, sign
+    )
 
 
 def by_columns(recipe: Recipe, a: Matrices, part: Part = Part.ALL) -> Matrices:

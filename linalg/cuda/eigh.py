@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import numpy as np
+
+from pullback.extend import real_of
 from pullback.gpu import Launch, catalogue, data_type
 from pullback.linalg import primitives
 from pullback.linalg.cuda.blas import LOWER
@@ -13,6 +16,7 @@ from pullback.linalg.cuda.spectral import jacobi_kernel, normalized, workspaces
 
 _MAX_JACOBI = 64
 _MAX_BATCHED = 512  # up to here, syevBatched stays on the device
+_MAX_BATCH = 256  # its workspace is a megabyte or more for each matrix
 
 
 @catalogue.entry(
@@ -21,8 +25,27 @@ _MAX_BATCHED = 512  # up to here, syevBatched stays on the device
 )
 def jacobi_eigh(a: Matrices, w: int, v: Matrices, info: int) -> Launch:
     """Jacobi's method in shared memory. `v` has no columns if it is not wanted."""
-    slices = 2 if a.rows <= 8 else 4 if a.rows <= 16 else 16
+    slices = 2 if a.rows <= 8 else 4 if a.rows <= 16 or (a.rows <= 32 and a.count > 256) else 16
     return jacobi_kernel("jacobi_eigh", a, slices, a.rows + v.columns, a.rows, w, v, info)
+
+
+def eigh_problem(
+    recipe: Recipe, dtype: np.dtype[Any], vectors: bool, n: int, a: int, pitch: int, w: int
+) -> tuple[Any, ...]:
+    """The arguments with which cuSOLVER's 64-bit eigensolvers start."""
+    kind = data_type(dtype)
+    return (
+        recipe.engine.cusolver.params,
+        int(vectors),
+        LOWER,
+        n,
+        kind,
+        a,
+        pitch,
+        data_type(real_of(dtype)),
+        w,
+        kind,
+    )
 
 
 @planner(primitives.eigh)
@@ -35,18 +58,17 @@ def plan_eigh(recipe: Recipe, a: Matrices, w: Matrices, *rest: Matrices, vectors
     ):
         return recipe.launch(launch)
 
-    solver, kind = recipe.engine.cusolver, data_type(a.dtype)
+    solver = recipe.engine.cusolver
 
     def problem(a: Matrices, w: Matrices) -> tuple[Any, ...]:
-        return solver.params, int(vectors), LOWER, n, kind, a, n, data_type(w.dtype), w, kind
+        return eigh_problem(recipe, a.dtype, vectors, n, a.address, n, w.address)
 
     with normalized(recipe, a, Part.HERMITIAN, w, info) as work:
         if n <= _MAX_BATCHED:
-            space = workspaces(
-                recipe, solver.routine("xsyev_batched_buffer_size"), *problem(work, w), a.count
-            )
-            syev = solver.routine("xsyev_batched")
-            recipe.call("cusolver syevBatched", syev, *problem(work, w), *space, info, a.count)
+            query, syev = solver.routine("xsyev_batched_buffer_size"), solver.routine("xsyev_batched")
+            space = workspaces(recipe, query, *problem(work, w), min(a.count, _MAX_BATCH))
+            for some, its_w, its_info in zip(*(x.batches(_MAX_BATCH) for x in (work, w, info))):
+                recipe.call("cusolver syevBatched", syev, *problem(some, its_w), *space, its_info, some.count)
         else:
             space = workspaces(recipe, solver.routine("xsyevd_buffer_size"), *problem(work, w))
             for one, its_w, its_info in zip(work, w, info):

@@ -4,6 +4,7 @@ import numpy as np
 
 from pullback.gpu import Launch, catalogue
 from pullback.linalg import primitives
+from pullback.linalg.cuda import blocked_lu
 from pullback.linalg.cuda.copies import by_columns, copy
 from pullback.linalg.cuda.launches import (
     MAX_TILE,
@@ -56,6 +57,12 @@ def full_pivot_phases(lu: Matrices, rows: int, columns: int, candidates: int) ->
     return [launch(p, p + 1, 1, 512) if p % 2 else launch(p, p + 1, sharing, 4 * WARP) for p in range(phases)]
 
 
+@catalogue.entry("linalg.keep_nan", samples=[(sample("complex64", 9), sample("complex64", 9))])
+def keep_nan(a: Matrices, lu: Matrices) -> Launch:
+    """Makes the last pivot NaN if `a` has one."""
+    return kernel(f"pivoting:keep_nan<{a.ctype}>", min(ceil_div(a.size, 256), 1 << 14), 256, a.address, lu)
+
+
 @planner(primitives.lu)
 def plan_lu(
     recipe: Recipe, a: Matrices, lu: Matrices, pivots: Matrices, permutation: Matrices, info: Matrices
@@ -64,28 +71,26 @@ def plan_lu(
         launch = small_lu(a, lu, pivots.address, permutation.address, info.address)
         if fits(launch, recipe.engine.shared_memory):
             return recipe.launch(launch)
-    swaps = recipe.temporary(np.int32, a.count, 1, pivots.columns)
-    if a.size:
-        work = by_columns(recipe, a)
-        _getrf(recipe, work, swaps, info)
-        recipe.launch(copy(work, lu))
-    else:
+    if not a.size:
         recipe.clear(info.address, info.nbytes)
-    if permutation.size:
+        if permutation.size:
+            recipe.launch(follow_swaps(permutation))
+    elif blocked_lu.has_room(recipe, a):
+        recipe.launch(copy(a, lu))
+        blocked_lu.factor(recipe, lu, pivots, info)
+        recipe.launch(follow_swaps(permutation, pivots.address, pivots.columns))
+    else:
+        work, swaps = by_columns(recipe, a), recipe.temporary(np.int32, a.count, 1, pivots.columns)
+        _getrf(recipe, work, swaps, info)
+        recipe.launch(copy(work, lu), keep_nan(a, lu))
         recipe.launch(follow_swaps(permutation, swaps.address, swaps.columns, 1, pivots.address))
 
 
 def _getrf(recipe: Recipe, a: Matrices, swaps: Matrices, info: Matrices) -> None:
-    m, n = a.shape
-    if m == n and a.count > max(1, (n / 128) ** 2):
-        getrf = recipe.engine.cublas.routine("getrf_batched", a.dtype)
-        return recipe.call("cublas getrfBatched", getrf, n, recipe.pointers(a), n, swaps, info, a.count)
-    solver = recipe.engine.cusolver
+    (m, n), solver = a.shape, recipe.engine.cusolver
     work = recipe.reserve(solver.routine("getrf_buffer_size", a.dtype)(m, n, 0, m) * a.dtype.itemsize)
-    for one, its_swaps, its_info in zip(a, swaps, info):
-        recipe.call(
-            "cusolver getrf", solver.routine("getrf", a.dtype), m, n, one, m, work, its_swaps, its_info
-        )
+    for one, *results in zip(a, swaps, info):
+        recipe.call("cusolver getrf", solver.routine("getrf", a.dtype), m, n, one, m, work, *results)
 
 
 @planner(primitives.pivots_to_permutation)
@@ -101,5 +106,4 @@ def plan_full_pivot_lu(recipe: Recipe, a: Matrices, lu: Matrices, rows: Matrices
     if a.size:
         recipe.launch(copy(a, lu))
         candidates = recipe.reserve(16 * rows.size)
-        for launch in full_pivot_phases(lu, rows.address, columns.address, candidates):
-            recipe.launch(launch)
+        recipe.launch(*full_pivot_phases(lu, rows.address, columns.address, candidates))

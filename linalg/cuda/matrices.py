@@ -36,7 +36,7 @@ class Packed(bytes):
 
 @dataclass(frozen=True)
 class Matrices:
-    """`count` matrices, `stride` elements apart, whose rows are `pitch` apart; or columns, if `by_columns`."""
+    """`count` matrices, `stride` elements apart, with rows (or columns, if `by_columns`) `pitch` apart."""
 
     address: Address
     dtype: np.dtype[Any]
@@ -87,10 +87,14 @@ class Matrices:
         offset = (rows.start * self.steps[0] + columns.start * self.steps[1]) * self.dtype.itemsize
         return replace(self, address=self.address + offset, rows=len(rows), columns=len(columns))
 
+    def batches(self, most: int) -> Iterator[Matrices]:
+        """The matrices, `most` at a time."""
+        for start in range(0, self.count, most):
+            address = self.address + start * self.stride * self.dtype.itemsize
+            yield replace(self, address=address, count=min(most, self.count - start))
+
     def __iter__(self) -> Iterator[Matrices]:
-        """Each matrix by itself."""
-        for index in range(self.count):
-            yield replace(self, address=self.address + index * self.stride * self.dtype.itemsize, count=1)
+        return self.batches(1)
 
     def pack(self) -> Packed:
         layout = _LAYOUT.pack(*self.steps, *self.shape, self.conjugated, self.stride, self.count)

@@ -11,23 +11,36 @@ from pullback.extend import MultiPrimitive, Primitive, Spec
 from pullback.gpu import CudaEngine, Launch, Step, scratch_layout
 from pullback.linalg.cuda.matrices import Address, Matrices, Packed
 
-_SCRATCH = -1  # the last address that a step is run on
-
 
 class Recipe:
     """The work of one op, in order. In the arguments of a call, a view stands for its address."""
+
+    scratch = Address(-1)  # the last address that a step is run on
 
     def __init__(self, engine: CudaEngine) -> None:
         self.engine = engine
         self._calls: list[tuple[Callable[..., object], Sequence[Any]]] = []
         self._labels: dict[str, None] = {}
-        self._scratch, self._launches = 0, 0
+        self._reserved = self._peak = self._launches = 0
         self._capturable = self._concurrent = True
 
     def reserve(self, nbytes: int) -> Address:
         """Uninitialised scratch memory."""
-        (_, start), self._scratch = scratch_layout(self._scratch, nbytes)
-        return Address(_SCRATCH, start)
+        (_, start), self._reserved = scratch_layout(self._reserved, nbytes)
+        self._peak = max(self._peak, self._reserved)
+        return self.scratch + start
+
+    def stage(self, write: Callable[..., None], *args: Any) -> Callable[..., object]:
+        """The work of `write(recipe, *args)` as a function that one of this recipe's calls may call at will.
+
+        It takes an integer for each slot of `Address` that the work uses, and then this recipe's `scratch`.
+        What a stage reserves lasts only while it runs.
+        """
+        stage = Recipe(self.engine)
+        stage._reserved = self._reserved
+        write(stage, *args)
+        self._peak = max(self._peak, stage._peak)
+        return stage.step().run
 
     def zeros(self, nbytes: int) -> Address:
         """Scratch memory that is cleared at this point."""
@@ -37,7 +50,7 @@ class Recipe:
 
     def temporary(self, dtype: Any, count: int, rows: int, columns: int) -> Matrices:
         """Scratch matrices stored by columns, as the vendor libraries take them."""
-        shaped = Matrices.dense(Address(_SCRATCH), dtype, count, columns, rows)
+        shaped = Matrices.dense(self.scratch, dtype, count, columns, rows)
         return Matrices.dense(self.reserve(shaped.nbytes), dtype, count, columns, rows).T
 
     def pointers(self, a: Matrices) -> Address:
@@ -49,12 +62,13 @@ class Recipe:
     def clear(self, address: Address, nbytes: int) -> None:
         self._add(self.engine.fill, (address, 0, nbytes))
 
-    def launch(self, launch: Launch) -> None:
-        """Adds a launch of one of our kernels."""
-        late = [arg for arg in launch.args if isinstance(arg, Address | Packed)]
-        args = tuple(... if isinstance(arg, Address | Packed) else arg for arg in launch.args)
-        self._labels[launch.name.partition("<")[0]] = None
-        self._add(self.engine.bind(launch._replace(args=args)), late)
+    def launch(self, *launches: Launch) -> None:
+        """Adds launches of our kernels."""
+        for launch in launches:
+            late = [arg for arg in launch.args if isinstance(arg, Address | Packed)]
+            args = tuple(... if isinstance(arg, Address | Packed) else arg for arg in launch.args)
+            self._labels[launch.name.partition("<")[0]] = None
+            self._add(self.engine.bind(launch._replace(args=args)), late)
 
     def call(self, label: str, routine: Callable[..., object], *args: Any, capturable: bool = True) -> None:
         """Adds a call of a vendor library."""
@@ -72,7 +86,7 @@ class Recipe:
                 function(*[_resolve(arg, bases) for arg in args])
 
         label = ", ".join(self._labels) or "fill"
-        return Step(run, label, self._scratch, self._capturable, self._launches, self._concurrent)
+        return Step(run, label, self._peak, self._capturable, self._launches, self._concurrent)
 
     def _add(self, function: Callable[..., object], args: Sequence[Any]) -> None:
         self._launches += 1

@@ -47,8 +47,7 @@ def normalized(
 ) -> Iterator[Matrices]:
     """A finite, well scaled copy of `a` by columns, from which the block computes `values` and `info`."""
     work, levels = by_columns(recipe, a, part), recipe.zeros(4 * a.count)
-    for launch in normalize(work, levels):
-        recipe.launch(launch)
+    recipe.launch(*normalize(work, levels))
     yield work
     recipe.launch(restore(values, levels, info.address))
 

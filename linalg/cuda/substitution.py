@@ -14,7 +14,8 @@ from pullback.linalg.cuda.matrices import Address, Matrices, sample
 from pullback.linalg.cuda.recipe import Recipe, planner
 
 _BUSY = 1024  # warps that keep a device busy
-_MAX_CHAIN_WORK = 1 << 17  # products of a tile and a column; with more, gemm's speed pays for more launches
+# With more columns, or more products of a tile and a column, gemm's speed pays for more launches.
+_MAX_CHAIN_COLUMNS, _MAX_CHAIN_WORK = 256, 1 << 16
 
 
 class Sweep(enum.IntEnum):
@@ -41,12 +42,13 @@ def small_solve(
 ) -> Launch:
     """`x[scatter] = upper^-1 lower^-1 b[gather]`, with all of `t` in shared memory."""
     side, nbytes = tile_of(t)
-    threads, columns = min(side, WARP), _columns_per_lane(x, 1)
-    groups = min(ceil_div(x.columns, columns), ceil_div(2 * _BUSY * WARP, threads * t.count))
-    name = f"substitution:small_solve<{t.ctype}, {side}, {columns}>"
-    return team_kernel(
-        name, t.count * groups, threads, nbytes, t, b, x, lower, upper, gather, scatter, groups
-    )
+    columns = _columns_per_lane(x, 1)
+    groups = ceil_div(x.columns, columns)
+    warps = 4 if side > WARP or (side == WARP and groups >= 4) else 1
+    threads = min(side, WARP) * warps
+    teams = min(ceil_div(groups, warps), ceil_div(2 * _BUSY * WARP, threads * t.count))
+    name = f"substitution:small_solve<{t.ctype}, {side}, {columns}, {warps}>"
+    return team_kernel(name, t.count * teams, threads, nbytes, t, b, x, lower, upper, gather, scatter, teams)
 
 
 @catalogue.entry(
@@ -77,7 +79,8 @@ def solve_in_place(recipe: Recipe, t: Matrices, x: Matrices, forward: bool, swee
         sweeps = (sweep, Sweep.SKIP) if forward else (Sweep.SKIP, sweep)
         return recipe.launch(small_solve(t, x, x, *sweeps))
     links = ceil_div(t.rows, WARP)
-    if t.rows <= MAX_TILE or x.count * x.columns * links**2 <= _MAX_CHAIN_WORK:
+    few = x.columns <= _MAX_CHAIN_COLUMNS and x.count * x.columns * links**2 <= _MAX_CHAIN_WORK
+    if few or t.rows <= MAX_TILE:
         counters = recipe.zeros(4 * (1 + x.count * x.columns))
         return recipe.launch(chained_solve(t, x, forward, sweep, counters))
     middle = ceil_div(t.rows, 2 * MAX_TILE) * MAX_TILE

@@ -49,7 +49,7 @@ def assert_solves(t, x, b):
     assert (residual <= 4 * t.shape[-1] * np.finfo(x.dtype).eps * bound).all()
 
 
-@pytest.mark.parametrize("shape", SQUARE + OBLONG, ids=str)
+@pytest.mark.parametrize("shape", [*SQUARE, *OBLONG, (2, 1100, 37), (1, 2100, 20), (2, 4100, 9)], ids=str)
 def test_lu(shape, dtype):
     a = normal(dtype, *shape)
     lu, pivots, permutation, info = compute(primitives.lu, a)
@@ -61,9 +61,9 @@ def test_lu(shape, dtype):
         assert (pivots == [scipy.linalg.lu_factor(one)[1] for one in a]).all()
 
 
-@pytest.mark.parametrize("n", [6, 20, 40, 70])
-def test_lu_of_awkward_matrices(n, dtype):
-    a = awkward(dtype, n, n)
+@pytest.mark.parametrize(("m", "n"), [(6, 6), (20, 20), (40, 40), (70, 70), (600, 40), (4100, 9)])
+def test_lu_of_awkward_matrices(m, n, dtype):
+    a = awkward(dtype, m, n)
     lu, _, permutation, info = compute(primitives.lu, a)
     assert_close(product_of_factors(lu), take_rows(a, permutation), dtype)
     zero = np.diagonal(lu, 0, -2, -1) == 0
@@ -71,7 +71,7 @@ def test_lu_of_awkward_matrices(n, dtype):
     assert info[:3].tolist() == [1, 2, 0]
 
 
-@pytest.mark.parametrize("shape", [(3, 6, 6), (3, 20, 20), (3, 40, 40), (3, 70, 70), (2, 300, 300)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 6, 6), (3, 20, 20), (3, 40, 40), (3, 70, 70), (2, 4100, 5)], ids=str)
 def test_nan_stays_in_its_matrix_and_leaves_indices_in_range(shape, dtype):
     a = normal(dtype, *shape)
     a[0, 2:, 1] = np.nan

@@ -13,6 +13,7 @@ from linalg_cuda.support import (
     normal,
     take_columns,
     wide,
+    with_spectrum,
 )
 
 from pullback.linalg import primitives
@@ -20,7 +21,16 @@ from pullback.linalg import primitives
 pytestmark = [pytest.mark.gpu, every_dtype]
 
 SHAPES = [(9, 1, 1), (9, 5, 5), (3, 13, 4), (3, 4, 13), (3, 27, 27), (2, 64, 40), (2, 70, 70), (2, 66, 90)]
-SHAPES += [(2, 300, 9), (2, 0, 3), (2, 3, 0)]
+SHAPES += [
+    (2, 300, 9),
+    (2, 140, 40),
+    (1, 400, 100),
+    (2, 130, 135),
+    (1, 130, 135),
+    (260, 20, 17),
+    (2, 0, 3),
+    (2, 3, 0),
+]
 
 
 def assert_factors(q, r, a):
@@ -53,7 +63,7 @@ def test_pivoted_qr(shape, dtype):
         assert_close(its_r, expected, dtype)
 
 
-@pytest.mark.parametrize(("m", "n"), [(6, 6), (20, 11), (140, 12)])
+@pytest.mark.parametrize(("m", "n"), [(6, 6), (20, 11), (140, 12), (140, 33), (520, 7)])
 def test_awkward_matrices(m, n, dtype):
     a = awkward(dtype, m, n)
     q, r = compute(primitives.qr, a, vectors="reduced")
@@ -65,7 +75,7 @@ def test_awkward_matrices(m, n, dtype):
     assert (diagonal[:, 1:] <= diagonal[:, :-1] * 1.0001 + np.finfo(dtype).tiny).all()
 
 
-@pytest.mark.parametrize("m", [6, 140])
+@pytest.mark.parametrize("m", [6, 140, 520])
 def test_nan_stays_in_its_matrix(m, dtype):
     a = normal(dtype, 3, m, 5)
     a[1, 3, 2] = np.nan
@@ -73,3 +83,12 @@ def test_nan_stays_in_its_matrix(m, dtype):
     assert_permutation(permutation)
     for r in (pivoted, compute(primitives.qr, a, vectors="reduced")[1]):
         assert np.isnan(r).any((-2, -1)).tolist() == [False, True, False]
+
+
+def test_tall_matrices_keep_lapacks_signs_and_accuracy_at_any_conditioning(dtype):
+    m, n = 200, 40
+    a = np.stack([with_spectrum(dtype, m, n, np.logspace(0, -digits, n)) for digits in range(12)])
+    assert_factors(*compute(primitives.qr, a, vectors="reduced"), a)
+    a = normal(dtype, 3, m, n)
+    a[0, 0], a[1, 1:, 0], a[2, :n] = 0, 0, np.triu(a[2, :n])
+    assert_close(compute(primitives.qr, a, vectors="none")[0], np.linalg.qr(wide(a), "r"), dtype)

@@ -11,6 +11,7 @@ from linalg_cuda.support import (
     every_dtype,
     normal,
     wide,
+    with_spectrum,
 )
 
 from pullback.linalg import primitives
@@ -81,9 +82,23 @@ def test_svd(m, n, dtype):
     check_svd(normal(dtype, 9 if m < 20 else 2, m, n))
 
 
-@pytest.mark.parametrize(("m", "n"), [(4, 4), (13, 13), (9, 20), (30, 30), (130, 130)])
+@pytest.mark.parametrize(("m", "n"), [(4, 4), (13, 13), (9, 20), (30, 30), (130, 130), (4000, 9)])
 def test_svd_of_awkward_matrices(m, n, dtype):
-    check_svd(awkward(dtype, m, n), ["complete"])
+    check_svd(awkward(dtype, m, n), ["complete" if m < 200 else "reduced"])
+
+
+@pytest.mark.parametrize("multiplicity", [1, 2, 10, 50])
+def test_svd_of_graded_multiplets(multiplicity, dtype):
+    n, digits = 200, np.finfo(dtype).precision
+    spectra = [
+        np.logspace(0, -depth * digits, n // multiplicity).repeat(multiplicity) for depth in (0.4, 0.8, 2)
+    ]
+    check_svd(np.stack([with_spectrum(dtype, n + 10, n, s) for s in spectra]), ["reduced"])
+
+
+def test_svd_falls_back_on_gesvd(dtype, monkeypatch):
+    monkeypatch.setattr("pullback.linalg.cuda.gram_svd._MAX_ROUNDS", 0)
+    check_svd(with_spectrum(dtype, 101, 97, np.logspace(0, -12, 97))[None], ["reduced"])
 
 
 @pytest.mark.parametrize("n", [0, 1, 2, 7, 40])

@@ -46,13 +46,27 @@ template <class T> Real<T> largest_part(T x) {
 }
 
 // x * 2^exponent, where the factor itself may be out of range.
-template <class T> T scaled(T x, int exponent) { return ldexp(x, exponent); }
-template <class T> Complex<T> scaled(Complex<T> z, int exponent) {
-  return {ldexp(z.re, exponent), ldexp(z.im, exponent)};
+template <class T> T scaled(T x, int exponent) {
+  auto power = [](int e) -> Real<T> {
+    if constexpr (is_single<T>) return __int_as_float((e + 127) << 23);
+    else return __longlong_as_double(i64(e + 1023) << 52);
+  };
+  return x * power(exponent / 2) * power(exponent - exponent / 2);
 }
 
 // The exponent that scales `largest` into [1, 2), or 0 if none does.
 template <class R> int unit_exponent(R largest) { return largest > 0 && isfinite(largest) ? -ilogb(largest) : 0; }
+
+// Divides by multiplying, even by a subnormal number, whose reciprocal would overflow.
+template <class T> struct Divisor {
+  Real<T> boost;
+  T inverse;
+
+  explicit Divisor(T d) : boost(pivot_size(d) < 2 * smallest_normal<T> ? 4 / epsilon<T> : 1) {
+    inverse = T(1) / (d * boost);
+  }
+  T operator()(T x) const { return x * inverse * boost; }
+};
 
 template <class T> void exchange(T& a, T& b) {
   T held = a;
@@ -103,19 +117,36 @@ struct Team {
   void sync() const { __syncthreads(); }
 };
 
-// A team of one thread, which may take a path of its own.
-struct Alone {
-  static constexpr int size = 1, rank = 0;
-  template <class T> T sum(T x) const { return x; }
-  template <class R> R max(R x) const { return x; }
-  void sync() const {}
+// One thread, or one warp, as a group that may take a path of its own.
+template <int Size> struct Lanes {
+  static constexpr int size = Size;
+  int rank = threadIdx.x % Size;
+
+  template <class T> T sum(T x) const { return warp_sum(x, Size); }
+  template <class R> R max(R x) const { return warp_max(x, Size); }
+  void sync() const {
+    if (Size > 1) __syncwarp();
+  }
 };
+
+// Shares out the calls `visit(i)` for i in a range. Each i goes to the same thread, whatever the range.
+template <class Group> int first_index(const Group& group, int start) {
+  return start + ((group.rank - start) & (group.size - 1));
+}
+template <class Group, class Visit> void for_range(const Group& group, int start, int stop, Visit visit) {
+#pragma unroll 1
+  for (int i = first_index(group, start); i < stop; i += group.size) visit(i);
+}
 
 // Shares out the calls `visit(i, j)` for the entries of a small matrix, in the order of its memory.
 template <class T, class Visit> void for_entries(const Team& team, const Matrix<T>& a, Visit visit) {
-  int inner = a.row_major() ? a.columns : a.rows;
-  for (int e = team.rank; e < a.rows * a.columns; e += team.size)
-    a.row_major() ? visit(e / inner, e % inner) : visit(e % inner, e / inner);
+  bool by_rows = a.row_major();
+  unsigned inner = by_rows ? a.columns : a.rows;
+#pragma unroll 1
+  for (int e = team.rank; e < a.rows * a.columns; e += team.size) {
+    int line = e / inner, place = e % inner;
+    visit(by_rows ? line : place, by_rows ? place : line);
+  }
 }
 
 // `Threads` threads copy the N by N corner of `a`, padded with zeros, to a tile whose rows are N + 1 apart.

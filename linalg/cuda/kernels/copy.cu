@@ -1,4 +1,4 @@
-// Copies between views, whatever their orientations.
+// Copies and changes of sign on views, whatever their orientations.
 
 enum Part { ALL, LOWER, UPPER, HERMITIAN, IDENTITY };  // as in copies.py
 
@@ -32,4 +32,12 @@ __global__ void copy(Matrices<T> from, Matrices<T> to, int part, const int* gath
   sweep(source.row_major(), gather, [&](T& x, int row, int i, int j) { x = part_of(source, part, row, i, j); });
   __syncthreads();
   sweep(target.row_major(), scatter, [&](T& x, int row, int, int j) { target.set(row, j, x); });
+}
+
+// Negates each column j of x where the real part of t[j, j] has the sign of `sign`. A block takes 256 entries.
+template <class T> __global__ void flip_columns(Matrices<T> x, Matrices<T> t, float sign) {
+  Matrix<T> one = x[blockIdx.y];
+  i64 inner = one.row_major() ? one.columns : one.rows, line = thread_index() / inner, place = thread_index() % inner;
+  i64 i = one.row_major() ? line : place, j = one.row_major() ? place : line;
+  if (i < one.rows && j < one.columns && real(t[blockIdx.y].at(j, j)) * sign > 0) one.at(i, j) = -one.at(i, j);
 }

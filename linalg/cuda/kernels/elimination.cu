@@ -1,7 +1,7 @@
-// LU and Cholesky of matrices up to N by N, by teams of N threads.
+// LU and Cholesky of matrices of up to N columns.
 //
-// A thread keeps the unfinished part of one row in registers. Each step shifts it left by one, so the pivot
-// column is always row[0]: registers need no run-time index, and the loop over steps need not be unrolled.
+// A thread keeps the unfinished part of its rows in registers. Each step shifts them left by one, so the
+// pivot column is always row[0]: registers need no run-time index, and the loop over steps need not be unrolled.
 
 template <int N> constexpr int block_size = N < 32 ? 32 : N;
 
@@ -36,64 +36,146 @@ template <class R> Candidate<R> warp_best(Candidate<R> c) {
 }
 
 // The tag of a team's best candidate. The team must synchronize between calls.
-template <int N, class R> int best_tag(const Team& team, Candidate<R> c) {
-  if constexpr (N < 32) return team.best(c).tag;
+template <class R> int best_tag(const Team& team, Candidate<R> c) {
+  __shared__ Candidate<R> of_warp[32];
+  if (team.size < 32) return team.best(c).tag;
   c = warp_best(c);
-  if constexpr (N > 32) {
-    __shared__ Candidate<R> of_warp[N / 32];
-    if (team.rank % 32 == 0) of_warp[team.rank / 32] = c;
-    team.sync();
-#pragma unroll
-    for (int warp = 0; warp < N / 32; ++warp) c = c.better(c, of_warp[warp]);
-  }
-  return c.tag;
+  if (team.size == 32) return c.tag;
+  int lane = team.rank % 32;
+  if (lane == 0) of_warp[team.rank / 32] = c;
+  team.sync();
+  if (team.size == 64) return c.better(of_warp[0], of_warp[1]).tag;
+  return warp_best(lane < team.size / 32 ? of_warp[lane] : c.none()).tag;
 }
 
-// Rows are never swapped: each thread tracks the position that its row would have.
+// LU of an m by n tile, in place, where each thread has R rows. The rows never move: it tracks their positions.
+//
+// Without `Pivoting` it moves each pivot away from zero by 1. For a matrix with orthonormal columns, the
+// pivots then have the signs opposite to those of the diagonal that Householder's QR gives it (Ballard,
+// Demmel, Grigori, Jacquelin, Nguyen and Solomonik, "Reconstructing Householder vectors from TSQR").
+template <class T, int N, int R, bool Pivoting = true> struct TileLu {
+  int position[R];      // of row r * team.size + team.rank
+  int swapped_with = 0;  // at step team.rank
+  int singular = 0;      // 1 + the first step whose pivot was zero
+
+  TileLu(const Team& team, T* tile, int m, int n) {
+    constexpr int most_rows = 1 << 12;
+    __shared__ Pack<T, N> leads[2][block_size<N> / N];
+    int me = team.rank;
+    T row[R][N];
+    auto for_rows = [&](auto visit) {
+#pragma unroll
+      for (int r = 0; r < R; ++r) visit(r, r * team.size + me);
+    };
+    for_rows([&](int r, int i) {
+      position[r] = i < m ? i : -1;
+      for_leading<N>(N, [&](int j) { row[r][j] = i < m ? tile[i * (N + 1) + j] : T(0); });
+    });
+
+#pragma unroll 1
+    for (int k = 0; k < min(m, n); ++k) {
+      int chosen = k, owner = k;
+      if constexpr (Pivoting) {
+        auto best = Candidate<Real<T>>::none();
+        for_rows([&](int r, int i) {
+          if (position[r] >= k) best = best.better(best, {pivot_size(row[r][0]), position[r] * most_rows + i});
+        });
+        unsigned tag = best_tag(team, best);
+        chosen = tag / most_rows, owner = tag % most_rows;
+      }
+      Pack<T, N>& lead = leads[k & 1][team.slot];
+      for_rows([&](int r, int i) {
+        if (!Pivoting && i == owner) row[r][0] += T(copysign(Real<T>(1), real(row[r][0])));
+        if (i == owner) for_leading<N>(n - k, [&](int j) { lead.v[j] = row[r][j]; });
+        position[r] = i == owner ? k : position[r] == k ? chosen : position[r];
+      });
+      if (me == k) swapped_with = chosen;
+      team.sync();
+
+      T pivot = lead.v[0];
+      if (pivot == T(0)) singular = singular ? singular : k + 1, pivot = T(1);
+      if (me < n - k) tile[owner * (N + 1) + k + me] = lead.v[me];
+      Divisor<T> divide(pivot);
+      for_rows([&](int r, int i) {
+        if (position[r] <= k) return;
+        T factor = R == 1 ? row[r][0] / pivot : divide(row[r][0]);
+        tile[i * (N + 1) + k] = factor;
+        eliminate(row[r], factor, lead, n - k);
+      });
+    }
+    team.sync();
+  }
+};
+
 template <class T, int N>
 __global__ __launch_bounds__(block_size<N>) void small_lu(Matrices<T> a, Matrices<T> lu, int* pivots,
                                                           int* permutation, int* info) {
-  __shared__ Pack<T, N> leads[2][block_size<N> / N];
   __shared__ int positions[block_size<N> / N][N];
   Team team(N, a.count);
   int m = a.first.rows, n = a.first.columns, steps = min(m, n), me = team.rank;
   T* tile = team.shared<T>(N * (N + 1));
   load_tile<N, N>(me, a[team.item], tile);
   team.sync();
-  T row[N];
-#pragma unroll
-  for (int j = 0; j < N; ++j) row[j] = tile[me * (N + 1) + j];
-
-  int position = me, swapped_with = 0, singular = 0;
-#pragma unroll 1
-  for (int k = 0; k < steps; ++k) {
-    Candidate<Real<T>> mine{pivot_size(row[0]), position * N + me};
-    unsigned tag = best_tag<N>(team, position >= k && me < m ? mine : mine.none());
-    int chosen = tag / N, owner = tag % N;
-    Pack<T, N>& lead = leads[k & 1][team.slot];
-    if (me == owner) for_leading<N>(n - k, [&](int j) { lead.v[j] = row[j]; });
-    position = me == owner ? k : position == k ? chosen : position;
-    if (me == k) swapped_with = chosen;
-    team.sync();
-
-    T pivot = lead.v[0];
-    if (pivot == T(0) && !singular) singular = k + 1;
-    if (me < n - k) tile[owner * (N + 1) + k + me] = lead.v[me];
-    if (position > k && me < m) {
-      T factor = pivot == T(0) ? T(0) : row[0] / pivot;
-      tile[me * (N + 1) + k] = factor;
-      eliminate(row, factor, lead, n - k);
-    }
-  }
-
-  positions[team.slot][me] = position;
+  TileLu<T, N, 1> done(team, tile, m, n);
+  positions[team.slot][me] = done.position[0];
   team.sync();
+
   T* out = lu[team.item].data;
   if (me < n)
     for (int i = 0; i < m; ++i) out[positions[team.slot][i] * n + me] = tile[i * (N + 1) + me];
-  if (me < steps) pivots[team.item * steps + me] = swapped_with;
-  if (me < m) permutation[team.item * m + position] = me;
-  if (me == 0) info[team.item] = singular;
+  if (me < steps) pivots[team.item * steps + me] = done.swapped_with;
+  if (me < m) permutation[team.item * m + done.position[0]] = me;
+  if (me == 0) info[team.item] = done.singular;
+}
+
+struct Move {
+  int from, to;
+};
+
+// LU of a tall panel, stored by rows, that starts at step `offset` of `steps`. A block takes a matrix. It
+// leaves the rows where they are, and lists two moves a column for `move_rows`.
+template <class T, int N, int R, bool Pivoting>
+__global__ __launch_bounds__(512) void panel_lu(Matrices<T> panel, int offset, int steps, int* pivots, Move* moves,
+                                                int* info) {
+  Team team;
+  Matrix<T> a = panel[team.item];
+  int m = a.rows, n = a.columns, me = team.rank;
+  T* tile = team.shared<T>(0);
+  auto for_panel = [&](auto visit) {
+#pragma unroll
+    for (int e = 0; e < N * R; ++e) {
+      int i = e * (team.size / N) + me / N, j = me % N;
+      if (i < m && j < n) visit(e, a.data[i * a.row_step + j], tile[i * (N + 1) + j]);
+    }
+  };
+  T in_flight[N * R];
+  for_panel([&](int e, T& entry, T&) { in_flight[e] = entry; });
+  for_panel([&](int e, T&, T& copy) { copy = in_flight[e]; });
+  team.sync();
+  TileLu<T, N, R, Pivoting> done(team, tile, m, n);
+  for_panel([&](int, T& entry, T& copy) { entry = copy; });
+  if (!Pivoting) return;
+
+  moves += team.item * 2 * n;
+#pragma unroll
+  for (int r = 0; r < R; ++r) {
+    Move move{offset + r * team.size + me, offset + done.position[r]};
+    if (done.position[r] >= 0 && done.position[r] < n) moves[done.position[r]] = move;
+    if (r == 0 && me < n) moves[n + me] = move;
+  }
+  if (me < n) pivots[team.item * steps + offset + me] = offset + done.swapped_with;
+  if (me == 0 && (offset == 0 || !info[team.item])) info[team.item] = done.singular ? offset + done.singular : 0;
+}
+
+// Makes `count` moves of rows at once. A block takes 16 columns of a matrix, with a thread to each move of each.
+template <class T> __global__ void move_rows(Matrices<T> a, const Move* moves, int count) {
+  int across = (a.first.columns + 15) / 16, index = blockIdx.x / across;
+  int j = blockIdx.x % across * 16 + threadIdx.x % 16;
+  Move move = moves[i64(index) * count + threadIdx.x / 16];
+  bool moving = j < a.first.columns && move.from != move.to;
+  T entry = moving ? a[index].at(move.from, j) : T(0);
+  __syncthreads();
+  if (moving) a[index].at(move.to, j) = entry;
 }
 
 template <class T, int N>

@@ -1,11 +1,6 @@
 // QR by Householder reflections, as geqrf and orgqr do it: H = I - tau v v^H, where v[k] = 1 is implied.
 // Columns are contiguous. Entry i of a column is always the business of the same thread of a team.
 
-template <class Group, class Visit> void for_rows(const Group& team, int start, int stop, Visit visit) {
-#pragma unroll 4
-  for (int i = start + ((team.rank - start) & (team.size - 1)); i < stop; i += team.size) visit(i);
-}
-
 // The sum of squares of x[start:stop] * 2^exponent, with an exponent that keeps it and `beside` in range.
 template <class R> struct Squares {
   R sum;
@@ -18,15 +13,15 @@ Squares<Real<T>> squares(const Group& team, const T* x, int start, int stop, T b
   using R = Real<T>;
   constexpr R safe = smallest_normal<T> / (epsilon<T> * epsilon<T>);
   R sum = 0, largest = 0;
-  for_rows(team, start, stop, [&](int i) { sum += abs2(x[i]); });
+  for_range(team, start, stop, [&](int i) { sum += abs2(x[i]); });
   sum = team.sum(sum);
   if (sum > safe && sum + abs2(beside) < 1 / safe) return {sum, 0, false};
 
-  for_rows(team, start, stop, [&](int i) { largest = fmax(largest, largest_part(x[i])); });
+  for_range(team, start, stop, [&](int i) { largest = fmax(largest, largest_part(x[i])); });
   largest = team.max(largest);
   int exponent = unit_exponent(fmax(largest, largest_part(beside)));
   sum = 0;
-  for_rows(team, start, stop, [&](int i) { sum += abs2(scaled(x[i], exponent)); });
+  for_range(team, start, stop, [&](int i) { sum += abs2(scaled(x[i], exponent)); });
   return {team.sum(sum), exponent, largest == 0};
 }
 
@@ -42,104 +37,147 @@ template <class T, class Group> T make_reflection(const Group& team, T* x, int k
   team.sync();
   auto tail = squares(team, x, k + 1, m, alpha);
   if (tail.zero && imag(alpha) == 0) return T(0);
-  auto in_range = [&](T value) { return tail.exponent ? scaled(value, tail.exponent) : value; };
-  alpha = in_range(alpha);
+  alpha = scaled(alpha, tail.exponent);
   Real<T> beta = -copysign(sqrt(abs2(alpha) + tail.sum), real(alpha));
   T inverse = T(1) / (alpha - T(beta)), diagonal = T(scaled(beta, -tail.exponent));
-  for_rows(team, k, m, [&](int i) { x[i] = i == k ? diagonal : in_range(x[i]) * inverse; });
+  for_range(team, k, m, [&](int i) { x[i] = i == k ? diagonal : scaled(x[i], tail.exponent) * inverse; });
   return (T(beta) - alpha) / beta;
 }
 
-// x = (I - tau v v^H) x.
-template <class T, class Group>
-void reflect(const Group& team, const T* __restrict__ v, T tau, T* __restrict__ x, int k, int m) {
-  if (tau == T(0)) return;
-  T dot = T(0);
-  for_rows(team, k, m, [&](int i) { dot = multiply_add(i == k ? T(1) : conj(v[i]), x[i], dot); });
+template <class Group> constexpr int loads_in_flight = 2;
+template <> constexpr int loads_in_flight<Team> = 8;
+
+// x = (I - tau v v^H) x. A thread loads a few entries at a time, and keeps them if they are all that it has.
+template <class T, class Group> void reflect(const Group& team, const T* v, T tau, T* x, int k, int m) {
+  constexpr int few = loads_in_flight<Group>;
+  int first = first_index(team, k), span = few * team.size;
+  T vs[few], xs[few], dot = T(0);
+  auto load = [&](int start) {
+#pragma unroll
+    for (int e = 0; e < few; ++e) {
+      int i = start + e * team.size;
+      vs[e] = i < m ? v[i] : T(0), xs[e] = i < m ? x[i] : T(0);
+    }
+    if (start == k) vs[0] = T(1);
+  };
+#pragma unroll 1
+  for (int start = first; start < m; start += span) {
+    load(start);
+#pragma unroll
+    for (int e = 0; e < few; ++e) dot = multiply_add(conj(vs[e]), xs[e], dot);
+  }
   T weight = -tau * team.sum(dot);
-  for_rows(team, k, m, [&](int i) { x[i] = multiply_add(weight, i == k ? T(1) : v[i], x[i]); });
+#pragma unroll 1
+  for (int start = first; start < m && tau != T(0); start += span) {
+    if (first + span < m) load(start);
+#pragma unroll
+    for (int e = 0; e < few; ++e)
+      if (int i = start + e * team.size; i < m) x[i] = multiply_add(weight, vs[e], xs[e]);
+  }
 }
 
 // x = column j of Q, the product of the first `steps` reflections.
 template <class T, class Group>
 void form_column(const Group& team, const T* v, i64 pitch, const T* tau, int steps, int j, T* x, int m) {
-  for_rows(team, 0, m, [&](int i) { x[i] = T(i == j); });
+  for_range(team, 0, m, [&](int i) { x[i] = T(i == j); });
+#pragma unroll 1
   for (int k = min(j, steps - 1); k >= 0; --k) reflect(team, v + k * pitch, tau[k], x, k, m);
 }
 
-// All of QR in shared memory, with a thread to a column. It pivots if `permutation` is not null.
-template <class T>
-__global__ void small_qr(Matrices<T> a, Matrices<T> q, Matrices<T> r, int* permutation, int team_size, int pitch) {
-  __shared__ T all_taus[64];
-  __shared__ int all_orders[64];
+// All of QR in shared memory, with `Size` lanes to a column. It pivots if `permutation` is not null. A team
+// of less than a warp has a thread for each column.
+template <class T, int Size>
+__global__ __launch_bounds__(512) void small_qr(Matrices<T> a, Matrices<T> q, Matrices<T> r, int* permutation,
+                                                int team_size, int pitch) {
+  __shared__ T all_taus[128];
+  __shared__ int all_orders[128];
   Team team(team_size, a.count);
+  Lanes<Size> lanes;
+  struct { int rank, size; } groups{team.rank / Size, team.size / Size};
   Matrix<T> in = a[team.item], out_q = q[team.item], out_r = r[team.item];
-  int m = in.rows, n = in.columns, steps = min(m, n), me = team.rank;
-  T *work = team.shared<T>(pitch * (n + out_q.columns)), *formed = work + pitch * n, *mine = work + me * pitch;
-  T* tau = all_taus + team.slot * team_size;
-  int* order = all_orders + team.slot * team_size;
-  for_entries(team, in, [&](int i, int j) { work[j * pitch + i] = in.at(i, j); });
-  order[me] = me;
+  int m = in.rows, n = in.columns, steps = min(m, n);
+  T *work = team.shared<T>(pitch * (n + groups.size)), *tau = all_taus + team.slot * team.size;
+  int* order = all_orders + team.slot * team.size;
+  auto column = [&](int j) { return work + j * pitch; };
+  for_entries(team, in, [&](int i, int j) { column(j)[i] = in.at(i, j); });
+  for_range(team, 0, n, [&](int j) { order[j] = j; });
   team.sync();
 
+#pragma unroll 1
   for (int k = 0; k < steps; ++k) {
     if (permutation) {
-      auto candidate = Candidate<Real<T>>::none();
-      if (me >= k && me < n) candidate = {remaining_norm(Alone(), mine, k, m), me};
-      int chosen = team.best(candidate).tag;
+      auto best = Candidate<Real<T>>::none();
+      for_range(groups, k, n, [&](int j) { best = best.better(best, {remaining_norm(lanes, column(j), k, m), j}); });
+      int chosen = team.best(best).tag;
       team.sync();
-      for_rows(team, 0, m, [&](int i) { exchange(work[k * pitch + i], work[chosen * pitch + i]); });
-      if (me == 0) exchange(order[k], order[chosen]);
+      for_range(team, 0, m, [&](int i) { exchange(column(k)[i], column(chosen)[i]); });
+      if (team.rank == 0) exchange(order[k], order[chosen]);
       team.sync();
     }
-    if (me == k) tau[k] = make_reflection(Alone(), mine, k, m);
+    for_range(groups, k, k + 1, [&](int) {
+      T made = make_reflection(lanes, column(k), k, m);
+      if (lanes.rank == 0) tau[k] = made;
+    });
     team.sync();
-    if (me > k && me < n) reflect(Alone(), work + k * pitch, conj(tau[k]), mine, k, m);
+    for_range(groups, k + 1, n, [&](int j) { reflect(lanes, column(k), conj(tau[k]), column(j), k, m); });
   }
-  if (me < out_q.columns) form_column(Alone(), work, pitch, tau, steps, me, formed + me * pitch, m);
   team.sync();
 
-  for_entries(team, out_q, [&](int i, int j) { out_q.at(i, j) = formed[j * pitch + i]; });
-  for_entries(team, out_r, [&](int i, int j) { out_r.at(i, j) = i <= j ? work[j * pitch + i] : T(0); });
-  if (permutation && me < n) permutation[team.item * n + me] = order[me];
+  for_range(groups, 0, out_q.columns, [&](int j) {
+    T* x = column(n + groups.rank);
+    form_column(lanes, work, pitch, tau, steps, j, x, m);
+    for_range(lanes, 0, m, [&](int i) { out_q.at(i, j) = x[i]; });
+  });
+  for_entries(team, out_r, [&](int i, int j) { out_r.at(i, j) = i <= j ? column(j)[i] : T(0); });
+  if (permutation) for_range(team, 0, n, [&](int j) { permutation[team.item * n + j] = order[j]; });
 }
 
 // geqrf with a block to a column, which it keeps in shared memory. The columns of a matrix are a chain: each
-// takes the earlier reflections as they are made, and then makes its own.
-template <class T> __global__ void chained_qr(Matrices<T> work, T* tau, int* counters) {
+// takes the earlier reflections as they are made, and then makes its own. Unless `wanted` is null, this
+// kernel and the next leave out the matrices for which it is 0.
+template <class T>
+__global__ __launch_bounds__(512) void chained_qr(Matrices<T> a, Matrices<T> r, Matrices<T> reflections, T* tau,
+                                                  int* counters, const int* wanted) {
   Team team;
   Chain chains{counters};
-  int m = work.first.rows, n = work.first.columns, steps = min(m, n);
+  int m = a.first.rows, n = a.first.columns, steps = min(m, n);
   int ticket = chains.ticket(), index = ticket / n, j = ticket % n, seen = 0;
-  Matrix<T> a = work[index];
-  T *x = team.shared<T>(m), *home = &a.at(0, j);
+  if (wanted && !wanted[index]) return;
+  Matrix<T> v = reflections[index];
+  T* x = team.shared<T>(m);
   tau += i64(index) * steps;
 
-  for_rows(team, 0, m, [&](int i) { x[i] = home[i]; });
+  for_range(team, 0, m, [&](int i) { x[i] = a[index].at(i, j); });
+#pragma unroll 1
   for (int k = 0; k < min(j, steps); ++k) {
     chains.wait(index, k + 1, seen);
-    reflect(team, &a.at(0, k), conj(tau[k]), x, k, m);
+    reflect(team, &v.at(0, k), conj(tau[k]), x, k, m);
   }
-  T made = j < steps ? make_reflection(team, x, j, m) : T(0);
-  for_rows(team, 0, m, [&](int i) { home[i] = x[i]; });
-  if (j >= steps) return;
-  if (team.rank == 0) tau[j] = made;
-  chains.publish(index, j + 1);
+  if (j < steps) {
+    T made = make_reflection(team, x, j, m);
+    for_range(team, j, m, [&](int i) { v.at(i, j) = x[i]; });
+    if (team.rank == 0) tau[j] = made;
+    chains.publish(index, j + 1);
+  }
+  for_range(team, 0, r.first.rows, [&](int i) { r[index].at(i, j) = i <= j ? x[i] : T(0); });
 }
 
 // orgqr with a block to a column of q, the last and longest first.
-template <class T> __global__ void form_q(Matrices<T> work, const T* tau, Matrices<T> q) {
+template <class T>
+__global__ __launch_bounds__(512) void form_q(Matrices<T> reflections, const T* tau, Matrices<T> q, const int* wanted) {
   Team team;
-  int m = q.first.rows, columns = q.first.columns, steps = min(m, work.first.columns);
+  int m = q.first.rows, columns = q.first.columns, steps = min(m, reflections.first.columns);
   int index = blockIdx.x / columns, j = columns - 1 - blockIdx.x % columns;
+  if (wanted && !wanted[index]) return;
   T* x = team.shared<T>(m);
-  form_column(team, work[index].data, work.first.column_step, tau + i64(index) * steps, steps, j, x, m);
-  for_rows(team, 0, m, [&](int i) { q[index].at(i, j) = x[i]; });
+  form_column(team, reflections[index].data, m, tau + i64(index) * steps, steps, j, x, m);
+  for_range(team, 0, m, [&](int i) { q[index].at(i, j) = x[i]; });
 }
 
 // The first half of step k of pivoted QR, with a block to each column from k on: applies the last
 // reflection, if there is one, and measures what is left.
-template <class T> __global__ void reflect_and_measure(Matrices<T> work, const T* tau, Real<T>* norms, int k) {
+template <class T>
+__global__ __launch_bounds__(512) void reflect_and_measure(Matrices<T> work, const T* tau, Real<T>* norms, int k) {
   Team team;
   int m = work.first.rows, n = work.first.columns, j = k + blockIdx.x % (n - k);
   i64 index = blockIdx.x / (n - k);
@@ -157,9 +195,9 @@ __global__ void pivot_and_clear(Matrices<T> work, T* tau, const Real<T>* norms, 
   int m = a.rows, n = a.columns;
   norms += team.item * n, permutation += team.item * n;
   auto best = Candidate<Real<T>>::none();
-  for_rows(team, k, n, [&](int j) { best = best.better(best, {norms[j], j}); });
+  for_range(team, k, n, [&](int j) { best = best.better(best, {norms[j], j}); });
   int chosen = team.best(best).tag;
-  for_rows(team, 0, m, [&](int i) { exchange(a.at(i, k), a.at(i, chosen)); });
+  for_range(team, 0, m, [&](int i) { exchange(a.at(i, k), a.at(i, chosen)); });
   T made = make_reflection(team, &a.at(0, k), k, m);
   if (team.rank == 0) tau[team.item * min(m, n) + k] = made, exchange(permutation[k], permutation[chosen]);
 }

@@ -103,27 +103,29 @@ template <class T> struct Workspace {
     largest = team.max(largest);
     finite = isfinite(largest), exponent = headroom<T> + unit_exponent(largest);
     for_entries(team, a, [&](int i, int j) { column(j)[i] = finite ? scaled(column(j)[i], exponent) : T(0); });
-    for (int e = team.rank; e < extra * extra; e += team.size)
-      column(e / extra)[a.rows + e % extra] = T(e / extra == e % extra);
+    for_range(team, 0, extra * extra, [&](int e) { column(e / extra)[a.rows + e % extra] = T(e / extra == e % extra); });
     team.sync();
   }
 
   // Fills `order` with the columns by ascending `sign * values`, and writes the values out in that order.
   void sort(const Team& team, int n, Real<T> sign, Real<T>* out) const {
     team.sync();
-    for (int j = team.rank; j < n; j += team.size) {
+    for_range(team, 0, n, [&](int j) {
       int place = 0;
-      for (int i = 0; i < n; ++i) place += sign * values[i] < sign * values[j] || (values[i] == values[j] && i < j);
+      for_range(Lanes<1>(), 0, n, [&](int i) {
+        place += sign * values[i] < sign * values[j] || (values[i] == values[j] && i < j);
+      });
       order[place] = j;
       out[place] = scaled(values[j], -exponent);
-    }
+    });
     team.sync();
   }
 };
 
 // Two-sided rotations. `v` has no columns if only the values are wanted.
 template <class T, int S>
-__global__ void jacobi_eigh(Matrices<T> a, Real<T>* w, Matrices<T> v, int* info, int team_size, int pitch, int bytes) {
+__global__ __launch_bounds__(512) void jacobi_eigh(Matrices<T> a, Real<T>* w, Matrices<T> v, int* info,
+                                                   int team_size, int pitch, int bytes) {
   using R = Real<T>;
   Team team(team_size, a.count);
   Matrix<T> in = a[team.item], out = v[team.item];
@@ -150,7 +152,7 @@ __global__ void jacobi_eigh(Matrices<T> a, Real<T>* w, Matrices<T> v, int* info,
     return rotates;
   });
 
-  for (int j = team.rank; j < n; j += team.size) work.values[j] = real(work.column(j)[j]);
+  for_range(team, 0, n, [&](int j) { work.values[j] = real(work.column(j)[j]); });
   work.sort(team, n, 1, w + team.item * n);
   for_entries(team, out, [&](int i, int j) { out.at(i, j) = work.column(work.order[j])[n + i]; });
   if (team.rank == 0) info[team.item] = !(work.finite && converged);
@@ -159,38 +161,40 @@ __global__ void jacobi_eigh(Matrices<T> a, Real<T>* w, Matrices<T> v, int* info,
 // Makes column order[j] a unit vector orthogonal to those before it, if `wanted`. It starts from the axis that
 // they cover least. `spare` has room for j values.
 template <class T> void complete(const Team& team, const Workspace<T>& work, int m, int j, bool wanted, T* spare) {
+  Lanes<1> alone;
   auto earlier = [&](int k) { return work.column(work.order[k]); };
   T* x = earlier(j);
   auto least = Candidate<Real<T>>::none();
-  for (int i = team.rank; i < m; i += team.size) {
+  for_range(team, 0, m, [&](int i) {
     Real<T> uncovered = 2;
-    for (int k = 0; k < j; ++k) uncovered -= abs2(earlier(k)[i]);
+    for_range(alone, 0, j, [&](int k) { uncovered -= abs2(earlier(k)[i]); });
     least = least.better(least, {uncovered, i});
-  }
+  });
   int axis = team.best(least).tag, rows = wanted ? m : 0;
-  for (int i = team.rank; i < rows; i += team.size) x[i] = T(i == axis);
-  for (int pass = 0; pass < 2; ++pass) {
+  for_range(team, 0, rows, [&](int i) { x[i] = T(i == axis); });
+  for_range(alone, 0, 2, [&](int) {
     team.sync();
-    for (int k = team.rank; k < j; k += team.size) {
+    for_range(team, 0, j, [&](int k) {
       T dot = T(0);
-      for (int i = 0; i < rows; ++i) dot = multiply_add(conj(earlier(k)[i]), x[i], dot);
+      for_range(alone, 0, rows, [&](int i) { dot = multiply_add(conj(earlier(k)[i]), x[i], dot); });
       spare[k] = dot;
-    }
+    });
     team.sync();
-    for (int i = team.rank; i < rows; i += team.size)
-      for (int k = 0; k < j; ++k) x[i] = multiply_add(-spare[k], earlier(k)[i], x[i]);
-  }
+    for_range(team, 0, rows, [&](int i) {
+      for_range(alone, 0, j, [&](int k) { x[i] = multiply_add(-spare[k], earlier(k)[i], x[i]); });
+    });
+  });
   Real<T> sum = 0;
-  for (int i = team.rank; i < rows; i += team.size) sum += abs2(x[i]);
-  Real<T> norm = sqrt(team.sum(sum));
-  for (int i = team.rank; i < rows; i += team.size) x[i] /= norm;
+  for_range(team, 0, rows, [&](int i) { sum += abs2(x[i]); });
+  Real<T> inverse = 1 / sqrt(team.sum(sum));
+  for_range(team, 0, rows, [&](int i) { x[i] *= inverse; });
   team.sync();
 }
 
 // One-sided rotations of a matrix that is not wide. `u` and `vh` have no columns if only the values are wanted.
 template <class T, int S>
-__global__ void jacobi_svd(Matrices<T> a, Matrices<T> u, Real<T>* s, Matrices<T> vh, int* info, int team_size,
-                           int pitch, int bytes) {
+__global__ __launch_bounds__(512) void jacobi_svd(Matrices<T> a, Matrices<T> u, Real<T>* s, Matrices<T> vh,
+                                                  int* info, int team_size, int pitch, int bytes) {
   using R = Real<T>;
   Team team(team_size, a.count);
   Matrix<T> in = a[team.item], out_u = u[team.item], out_vh = vh[team.item];
@@ -211,11 +215,11 @@ __global__ void jacobi_svd(Matrices<T> a, Matrices<T> u, Real<T>* s, Matrices<T>
     return rotates;
   });
 
-  for (int j = team.rank; j < columns; j += team.size) {
+  for_range(team, 0, columns, [&](int j) {
     R sum = 0;
-    for (int i = 0; i < m && j < n; ++i) sum += abs2(work.column(j)[i]);
+    for_range(Lanes<1>(), 0, j < n ? m : 0, [&](int i) { sum += abs2(work.column(j)[i]); });
     work.values[j] = sqrt(sum), work.order[j] = j;
-  }
+  });
   work.sort(team, n, -1, s + team.item * n);
   for_entries(team, out_vh, [&](int i, int j) { out_vh.at(i, j) = conj(work.column(work.order[i])[m + j]); });
 
@@ -224,6 +228,7 @@ __global__ void jacobi_svd(Matrices<T> a, Matrices<T> u, Real<T>* s, Matrices<T>
     if (!is_lost(j)) work.column(j)[i] /= work.values[j];
   });
   if (__syncthreads_or(is_lost(work.order[columns - 1])))
+#pragma unroll 1
     for (int j = 0; j < out_u.columns; ++j)
       if (bool lost = is_lost(work.order[j]); __syncthreads_or(lost))
         complete(team, work, m, j, lost, work.column(columns));

@@ -67,3 +67,11 @@ __global__ void full_pivot_lu(Matrices<T> lu, int* rows, int* columns, Candidate
     __syncthreads();
   }
 }
+
+// cuSOLVER's getrf can turn NaN into finite factors. This puts one in the last pivot if `a` has any.
+template <class T> __global__ void keep_nan(const T* a, Matrices<T> lu) {
+  i64 size = i64(lu.first.rows) * lu.first.columns;
+  int last = min(lu.first.rows, lu.first.columns) - 1;
+  for (i64 e = thread_index(); e < lu.count * size; e += thread_count())
+    if (a[e] != a[e]) lu[e / size].at(last, last) = a[e];
+}

@@ -2,17 +2,6 @@
 
 enum Sweep { SKIP, UNIT, GENERAL };  // whether a triangle is used, and how its diagonal is; as in substitution.py
 
-// Divides by multiplying, even by a subnormal number, whose reciprocal would overflow.
-template <class T> struct Divisor {
-  Real<T> boost;
-  T inverse;
-
-  explicit Divisor(T d) : boost(pivot_size(d) < 2 * smallest_normal<T> ? 4 / epsilon<T> : 1) {
-    inverse = T(1) / (d * boost);
-  }
-  T operator()(T x) const { return x * inverse * boost; }
-};
-
 // x -= t y, where `row` is this lane's row of t, and the first `count` of W lanes hold y.
 template <int W, class T, int C> void subtract_product(const T* row, int count, const T (&y)[C], T (&x)[C]) {
 #pragma unroll 8
@@ -54,29 +43,32 @@ template <class T, int C> void store_row(const Matrix<T>& b, bool present, int i
 }
 
 // x[scatter] = upper^-1 lower^-1 b[gather] for matrices of up to N rows; either order may be null, and x may
-// be b if both are. `groups` teams share the columns of one matrix. Above 32 rows, a lane holds two.
-template <class T, int N, int C>
-__global__ __launch_bounds__(32) void small_solve(Matrices<T> t, Matrices<T> b, Matrices<T> x, int lower, int upper,
-                                                  const int* gather, const int* scatter, int groups) {
+// be b if both are. Above 32 rows, a lane holds two. `teams` teams share the columns of one matrix, and from
+// 32 rows on, a team may be several warps that share its tile.
+template <class T, int N, int C, int Warps>
+__global__ __launch_bounds__(32 * Warps) void small_solve(Matrices<T> t, Matrices<T> b, Matrices<T> x, int lower,
+                                                          int upper, const int* gather, const int* scatter, int teams) {
   constexpr int W = N < 32 ? N : 32, parts = N / W;
-  Team team(W, t.count * groups);
-  i64 index = groups == 1 ? team.item : team.item / groups;
-  int n = t.first.rows, group = team.item - index * groups;
+  Team team(W * Warps, t.count * teams);
+  i64 index = teams == 1 ? team.item : team.item / teams;
+  int n = t.first.rows, lane = team.rank % W;
+  int groups = teams * Warps, group = (team.item - index * teams) * Warps + team.rank / W;
   T* tile = team.shared<T>(N * (N + 1));
-  load_tile<N, W>(team.rank, t[index], tile);
+  load_tile<N, W * Warps>(team.rank, t[index], tile);
   team.sync();
 
 #pragma unroll 1
   for (i64 start = 0; start < b.first.columns; start += groups * C) {
     i64 left = start + group * C;
+    if (Warps > 1 && left >= b.first.columns) break;
     T held[parts][C];
 #pragma unroll
     for (int p = 0; p < parts; ++p) {
-      int i = p * W + team.rank;
+      int i = p * W + lane;
       load_row(b[index], i < n, gather && i < n ? gather[index * n + i] : i, left, held[p]);
     }
     auto solve_part = [&](int p, int sweep, bool forward) {
-      int i = p * W + team.rank, earlier = forward ? p - 1 : p + 1;
+      int i = p * W + lane, earlier = forward ? p - 1 : p + 1;
       const T* row = tile + i * (N + 1);
       if (earlier >= 0 && earlier < parts)
         subtract_product<W>(row + earlier * W, min(W, n - earlier * W), held[earlier], held[p]);
@@ -89,10 +81,10 @@ __global__ __launch_bounds__(32) void small_solve(Matrices<T> t, Matrices<T> b, 
 #pragma unroll
     for (int p = parts - 1; p >= 0; --p)
       if (upper != SKIP) solve_part(p, upper, false);
-    team.sync();  // a spare team must have read b before its twin writes x
+    __syncwarp();  // a spare team must have read b before its twin writes x
 #pragma unroll
     for (int p = 0; p < parts; ++p) {
-      int i = p * W + team.rank;
+      int i = p * W + lane;
       store_row(x[index], i < n, scatter && i < n ? scatter[index * n + i] : i, left, held[p]);
     }
   }

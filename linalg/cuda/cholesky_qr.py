@@ -1,0 +1,66 @@
+"""QR of tall matrices through their Gram matrices, with Householder's signs.
+
+Each of two passes divides by the Cholesky factor of the Gram matrix. That keeps the product of the factors
+exact up to rounding, whatever the factor is, and the second pass makes the columns orthonormal if the first
+brought them close. The device checks that, and does the matrices that fail again by reflections.
+"""
+
+import numpy as np
+
+from pullback.gpu import Launch, catalogue
+from pullback.linalg.cuda import blocked_lu, cholesky, householder
+from pullback.linalg.cuda.blas import multiply
+from pullback.linalg.cuda.copies import copy, flip_columns
+from pullback.linalg.cuda.launches import kernel
+from pullback.linalg.cuda.matrices import Matrices, sample
+from pullback.linalg.cuda.recipe import Recipe
+from pullback.linalg.cuda.substitution import Sweep, solve_in_place
+
+_MIN_COLUMNS, _MAX_COUNT = 32, 1024
+
+
+@catalogue.entry("linalg.check_gram", samples=[(sample("complex64", 99), 0)])
+def check_gram(gram: Matrices, rejected: int) -> Launch:
+    """Rejects the matrices whose Gram matrix is far from the identity."""
+    return kernel(f"cholesky_qr:check_gram<{gram.ctype}>", gram.count * gram.columns, 128, gram, rejected)
+
+
+@catalogue.entry("linalg.check_signs", samples=[(sample("complex64", 99), 0)])
+def check_signs(lu: Matrices, rejected: int) -> Launch:
+    """Rejects the matrices whose signs are in doubt."""
+    return kernel(f"cholesky_qr:check_signs<{lu.ctype}>", lu.count, 256, lu, rejected)
+
+
+def suits(recipe: Recipe, a: Matrices, q: Matrices) -> bool:
+    """Whether this is the fastest way to factor `a`."""
+    return (
+        _MIN_COLUMNS <= a.columns <= a.rows / 2
+        and a.count <= _MAX_COUNT
+        and q.columns <= a.columns
+        and not householder.is_small(recipe, a, q)
+        and householder.can_chain(recipe, a, q)
+        and blocked_lu.has_room(recipe, a[: a.columns, :])
+    )
+
+
+def factor(recipe: Recipe, a: Matrices, q: Matrices, r: Matrices) -> None:
+    """The reduced factors. `q` has no columns if it is not wanted."""
+    n, rejected = a.columns, recipe.zeros(4 * a.count)
+    x = q if q.size else recipe.temporary(a.dtype, a.count, n, a.rows).T
+    first, second, top = (recipe.temporary(a.dtype, a.count, n, n).T for _ in range(3))
+    gram, ignored = top.T, recipe.temporary(np.int32, a.count, 1, 1)
+    recipe.launch(copy(a, x))
+    for triangle in (first, second):
+        multiply(recipe, x.H, x, gram.T)  # so `gram` is the conjugate, and its lower factor is R^T
+        if triangle is second:
+            recipe.launch(check_gram(gram, rejected))
+        cholesky.factor(recipe, gram, triangle.T, ignored)
+        solve_in_place(recipe, triangle.T, x.T, True, Sweep.GENERAL)
+    multiply(recipe, second, first, r)
+
+    recipe.launch(copy(x, top))
+    blocked_lu.find_signs(recipe, top)
+    recipe.launch(check_signs(top, rejected), flip_columns(r.T, top, 1))
+    if q.size:
+        recipe.launch(flip_columns(q, top, 1))
+    householder.chain(recipe, a, q, r, rejected)

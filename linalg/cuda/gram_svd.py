@@ -1,0 +1,228 @@
+"""The SVD of a large matrix that is not wide, as fast as an eigendecomposition and at full accuracy.
+
+As in one-sided Jacobi, B = A V is turned by unitary matrices until its columns are orthogonal to rounding,
+each relative to its own norm. So the result is backward stable however those matrices are found. They come
+from the Gram matrix of B, which is computed afresh each round, in one of three ways:
+
+- Its eigenvectors. They resolve the singular values down to about the root of the precision. Later rounds
+  take only the trailing block that is still unresolved, whose own largest value then sets the scale.
+- The eigenvectors of small windows on its diagonal, by Jacobi's method, for ties and near ties.
+- The exponential of all the small angles at once, which converges quadratically and needs only gemm.
+
+If that does not settle, cuSOLVER's gesvd supplies the last turn.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback.extend import real_of
+from pullback.gpu import Launch, catalogue, data_type
+from pullback.linalg.cuda import householder
+from pullback.linalg.cuda.blas import multiply
+from pullback.linalg.cuda.copies import copy, flip_columns, set_identity
+from pullback.linalg.cuda.eigh import eigh_problem, jacobi_eigh
+from pullback.linalg.cuda.launches import kernel
+from pullback.linalg.cuda.matrices import Address, Matrices, sample
+from pullback.linalg.cuda.recipe import Recipe
+from pullback.linalg.cuda.spectral import workspaces
+
+_WINDOW = 32
+_MAX_ROUNDS = 48
+_MAX_DEGREE = 18  # of the exponential's series, which is enough for a norm of 1
+
+_SAMPLES = [sample(dtype, 99, count=1).T for dtype in ("float32", "complex128")]
+
+
+class Findings(NamedTuple):
+    """As in kernels/gram_svd.cu."""
+
+    coupled: int
+    steep: int
+    spread: int
+    unsettled: int
+    vanishing: int
+    norm: float
+
+
+_FINDINGS = np.dtype([(name, "f4" if name == "norm" else "i4") for name in Findings._fields])
+
+
+@catalogue.entry("linalg.survey", samples=[(a, a, 0, 1e-7, 99, 1) for a in _SAMPLES])
+def survey(
+    gram: Matrices, angles: Matrices, found: int, tolerance: float, leading: int, damping: int
+) -> Launch:
+    """Finds how far the columns are from orthogonal, and the small angles that would mend that."""
+    args = gram, angles, found, tolerance, _WINDOW // 2, leading, damping
+    return kernel(f"gram_svd:survey<{gram.ctype}>", gram.columns, 128, *args)
+
+
+@catalogue.entry("linalg.isolate", samples=[(a, a, 0) for a in _SAMPLES])
+def isolate(gram: Matrices, out: Matrices, start: int) -> Launch:
+    """The identity, with a trailing block of the Gram matrix in its corner."""
+    return kernel(f"gram_svd:isolate<{gram.ctype}>", gram.columns, 128, gram, out, start)
+
+
+@catalogue.entry("linalg.extract", samples=[(a, a, a, 0, a) for a in _SAMPLES])
+def extract(gram: Matrices, stack: Matrices, u: Matrices, s: int, vh: Matrices) -> Launch:
+    """Sorts and normalizes orthogonal columns into an SVD."""
+    return kernel(f"gram_svd:extract<{gram.ctype}>", gram.columns, 256, gram, stack, u, s, vh)
+
+
+def factor(recipe: Recipe, a: Matrices, u: Matrices, s: Matrices, vh: Matrices, info: Matrices) -> None:
+    """Decomposes well scaled matrices one by one. `u` and `vh` are empty if they are not wanted."""
+    recipe.clear(info.address, info.nbytes)
+    solver = _Solver(recipe, *(next(iter(x)) for x in (a, u, vh)))
+    for views in zip(a, u, s, vh, info):
+        recipe.call("cusolver syevd, cublas gemm", solver.run, *views, recipe.scratch, capturable=False)
+
+
+class _Solver:
+    """The stages of the method, and the loop that picks among them."""
+
+    def __init__(self, recipe: Recipe, a: Matrices, u: Matrices, vh: Matrices) -> None:
+        (m, n), dtype = a.shape, a.dtype
+        self._recipe, self._n, self._itemsize = recipe, n, dtype.itemsize
+        self._epsilon, self._completes, self._has_vectors = (
+            float(np.finfo(dtype).eps),
+            u.columns > n,
+            u.size > 0,
+        )
+        self._stack, self._spare = (recipe.temporary(dtype, 1, m + vh.rows, n) for _ in range(2))
+        self._b = self._stack[:m, :]
+        self._gram, self._turn, self._angles = (recipe.temporary(dtype, 1, n, n) for _ in range(3))
+        self._values, self._found = (
+            recipe.temporary(real_of(dtype), 1, 1, n),
+            recipe.reserve(_FINDINGS.itemsize),
+        )
+        a, u, vh = (replace(x, address=Address(slot)) for slot, x in enumerate((a, u, vh)))
+
+        self._begin = recipe.stage(self._write_begin, a)
+        self._advance = recipe.stage(self._write_advance)
+        self._survey = recipe.stage(
+            self._write_survey, 2 * math.sqrt(m) * self._epsilon, Address(0), Address(1)
+        )
+        self._diagonalize = recipe.stage(self._write_diagonalize, *map(Address, range(4)))
+        self._windows = [recipe.stage(self._write_windows, start) for start in (0, _WINDOW // 2)]
+        self._terms = [recipe.stage(self._write_term, k) for k in range(1, _MAX_DEGREE + 1)]
+        self._last_terms = [recipe.stage(set_identity, self._partial_sum(k)) for k in (0, 1)]
+        self._last_resort = recipe.stage(self._write_gesvd, Address(0))
+        self._extract = recipe.stage(Recipe.launch, extract(self._gram, self._stack, u, Address(0), vh))
+        self._complete = recipe.stage(self._write_complete, u)
+
+    def run(self, a: int, u: int, s: int, vh: int, info: int, scratch: int) -> None:
+        engine, n = self._recipe.engine, self._n
+
+        def look(leading: int = n, damping: int = 1) -> Findings:
+            self._survey(leading, damping, scratch)
+            return Findings(*engine.read(scratch + int(self._found), _FINDINGS)[0].tolist())
+
+        def turn(stage: Callable[..., object], *args: int) -> None:
+            stage(*args, scratch)
+            self._advance(scratch)
+
+        def turn_by_angles(norm: float, leading: int = n) -> None:
+            if norm > 1:
+                norm = look(leading, math.ceil(norm)).norm
+            errors = (norm ** (k + 1) / math.factorial(k + 1) for k in range(1, _MAX_DEGREE))
+            degree = 1 + sum(error > self._epsilon / 4 for error in errors)
+            self._last_terms[degree % 2](scratch)
+            for term in self._terms[degree - 1 :: -1]:
+                term(scratch)
+            self._advance(scratch)
+
+        def diagonalize(start: int) -> bool:
+            corner = scratch + int(self._turn.address) + start * (n + 1) * self._itemsize
+            turn(self._diagonalize, start, n - start, corner, info)
+            return not engine.read(info, np.int32)[0]
+
+        self._begin(a, scratch)
+        if not diagonalize(0):
+            return
+        windows = streak = 0
+        for _ in range(_MAX_ROUNDS):
+            if not (found := look()).coupled:
+                break
+            streak = streak + 1 if found.steep and not found.spread and streak < 2 else 0
+            if streak:
+                turn(self._windows[windows % 2])
+                windows += 1
+            elif found.spread:
+                start = n - found.unsettled
+                if start:  # what the trailing columns hold of the leading ones would drown them
+                    turn_by_angles(look(start).norm, start)
+                if not diagonalize(start):
+                    return
+            else:
+                turn_by_angles(found.norm)
+        else:
+            turn(self._last_resort, info)
+            found = look()
+        self._extract(s, u, vh, scratch)
+        if self._has_vectors and (self._completes or found.vanishing or found.coupled):
+            self._complete(0, u, scratch)
+
+    def _write_begin(self, stage: Recipe, a: Matrices) -> None:
+        stage.launch(copy(a, self._b))
+        set_identity(stage, self._stack[a.rows :, :])
+        multiply(stage, self._b.H, self._b, self._gram, alpha=-1)
+
+    def _write_advance(self, stage: Recipe) -> None:
+        multiply(stage, self._stack, self._turn, self._spare)
+        stage.launch(copy(self._spare, self._stack))
+        multiply(stage, self._b.H, self._b, self._gram, alpha=-1)
+
+    def _write_survey(self, stage: Recipe, tolerance: float, leading: int, damping: int) -> None:
+        stage.clear(self._found, _FINDINGS.itemsize)
+        stage.launch(survey(self._gram, self._angles, self._found, tolerance, leading, damping))
+
+    def _write_diagonalize(self, stage: Recipe, start: int, size: int, corner: int, info: int) -> None:
+        solver, n = stage.engine.cusolver, self._n
+
+        def problem(size: int, corner: int) -> tuple[Any, ...]:
+            return eigh_problem(stage, self._turn.dtype, True, size, corner, n, self._values.address)
+
+        space = workspaces(stage, solver.routine("xsyevd_buffer_size"), *problem(n, 0))
+        stage.launch(isolate(self._gram, self._turn, start))
+        stage.call("cusolver syevd", solver.routine("xsyevd"), *problem(size, corner), *space, info)
+
+    def _write_windows(self, stage: Recipe, start: int) -> None:
+        set_identity(stage, self._turn)
+        ignored = stage.reserve(4 * self._n)  # a turn need only be unitary
+        for gram, turn in zip(*(_windows(x[start:, start:]) for x in (self._gram, self._turn))):
+            if gram.size:
+                stage.launch(jacobi_eigh(gram, self._values.address, turn, ignored))
+
+    def _partial_sum(self, k: int) -> Matrices:
+        """Where Horner's rule keeps the exponential's series from its k-th term on."""
+        return self._spare[: self._n, :] if k % 2 else self._turn
+
+    def _write_term(self, stage: Recipe, k: int) -> None:
+        set_identity(stage, self._partial_sum(k - 1))
+        multiply(stage, self._angles, self._partial_sum(k), self._partial_sum(k - 1), alpha=1 / k, beta=1)
+
+    def _write_gesvd(self, stage: Recipe, info: int) -> None:
+        solver, (m, n), vh = stage.engine.cusolver, self._b.shape, self._angles
+        kind, values = data_type(vh.dtype), (data_type(self._values.dtype), self._values)
+        b, u = (kind, self._spare, self._spare.pitch), (kind, 0, m)
+        problem = solver.params, ord("N"), ord("S"), m, n, *b, *values, *u, kind, vh, n, kind
+        space = workspaces(stage, solver.routine("xgesvd_buffer_size"), *problem)
+        stage.launch(copy(self._stack, self._spare))
+        stage.call("cusolver gesvd", solver.routine("xgesvd"), *problem, *space, info)
+        stage.launch(copy(vh.H, self._turn))
+
+    def _write_complete(self, stage: Recipe, u: Matrices) -> None:
+        """Replaces `u` by its Q, which fills in the columns that are zero or missing."""
+        if u.size:
+            householder.factor(stage, u[:, : self._n], u, self._turn)
+            stage.launch(flip_columns(u[:, : self._n], self._turn, -1))
+
+
+def _windows(a: Matrices) -> tuple[Matrices, Matrices]:
+    """The whole windows on the diagonal of a matrix, as a batch, and the one that is left over."""
+    count, window = a.rows // _WINDOW, a[:_WINDOW, :_WINDOW]
+    whole = replace(window, count=count, stride=_WINDOW * (a.pitch + 1))
+    return whole, a[count * _WINDOW :, count * _WINDOW :]

@@ -1,0 +1,20 @@
+// The checks of cholesky_qr.py. Each sets `rejected` for the matrices that fail it.
+
+// Whether a Gram matrix is so near the identity that its condition number is at most 3. A block takes a column.
+template <class T> __global__ void check_gram(Matrices<T> gram, int* rejected) {
+  Team team;
+  int n = gram.first.rows, index = team.item / n, j = team.item % n;
+  Real<T> sum = 0;
+  for_range(team, 0, n, [&](int i) { sum += pivot_size(gram[index].at(i, j) - T(i == j)); });
+  if (!(team.sum(sum) <= Real<T>(0.5))) rejected[index] = 1;
+}
+
+// Whether the pivots of `TileLu` settle Householder's signs. They do not where a reflection starts from a
+// zero, whose sign is lost, nor where LAPACK may leave a column that is already clear unreflected.
+template <class T> __global__ void check_signs(Matrices<T> lu, int* rejected) {
+  Team team;
+  for_range(team, 0, lu.first.rows, [&](int i) {
+    Real<T> cosine = fabs(real(lu[team.item].at(i, i))) - 1;
+    if (!(cosine > 4 * epsilon<T> && cosine < Real<T>(0.999))) rejected[team.item] = 1;
+  });
+}

@@ -76,7 +76,7 @@ def _expm_value(a: Tensor) -> Tensor:
 
     start = pb.ones_like(row(diagonal_of(a)).real), _taylor_minus_one(powers), count
     ones, rest, _ = pb.while_loop(lambda state: pb.any(state[2] > 0), square, start)
-    return rest + ones * eye
+    return pb.add(rest, ones * eye)
 
 
 @_frechet.def_decomposition

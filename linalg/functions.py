@@ -80,7 +80,7 @@ def _remainder_jvp(tangents: Tangents, y: Tensor, e: Tensor, *, order: int) -> T
             "funm_hermitian, sqrtm, logm and inv_sqrtm have two derivatives in the matrix, not three; for "
             "more, build the function from eigh, which is exact away from ties, or use expm"
         )
-    return tangents[0] * _remainder(e, order=order - 1)
+    return _remainder(e, order=order - 1) * tangents[0]
 
 
 _remainder.def_decomposition(lambda e, *, order: pb.zeros_like(e))
@@ -126,8 +126,12 @@ def funm_hermitian(a: ArrayLike, f: Callable[[Tensor], Any], *, UPLO: str = "L")
 
 @public
 def sqrtm(a: ArrayLike, *, UPLO: str = "L") -> Tensor:
-    """The square root of a Hermitian positive semidefinite matrix."""
-    return _of_positive("sqrtm", a, UPLO, pb.sqrt, definite=False)
+    """The square root of a Hermitian positive semidefinite matrix, with derivatives at constant rank."""
+
+    def root(w: Tensor) -> Tensor:
+        return pb.sqrt(pb.where(w <= resolution(w) * largest(w), w.detach(), w))
+
+    return _of_positive("sqrtm", a, UPLO, root, definite=False)
 
 
 @public

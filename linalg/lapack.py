@@ -68,7 +68,7 @@ def _finite_only(run: Run, lower: bool = False) -> Run:
         if lower:
             a = np.where(np.eye(a.shape[-1], dtype=bool), a.real, np.tril(a))
         bad = ~np.isfinite(a).all((-2, -1))
-        *results, info = run(np.where(bad[..., None, None], 0, a))
+        *results, info = run(np.where(np.expand_dims(bad, (-2, -1)), 0, a))
         return *results, np.where(bad, 1, info)
 
     return screened

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import Spec, add_tangents, operand
+from pullback.extend import Spec, operand
 from pullback.linalg.common import (
     ArrayLike,
     Tangents,
@@ -36,7 +36,8 @@ class LstsqResult(NamedTuple):
     singular_values: Tensor
 
 
-def _apply_adjoint(a: Tensor, u: Tensor, over: Tensor, vh: Tensor, b: Tensor) -> Tensor:
+def _apply_adjoint(*operands: Tensor) -> Tensor:
+    a, u, over, vh, b = operands
     return _apply(a.mH, vh.mH, over, u.mH, b)
 
 
@@ -46,12 +47,12 @@ def _apply_jvp(tangents: Tangents, x: Tensor, *operands: Tensor) -> Tensor:
 
     dp = -p da p + p p^H da^H (1 - a p) + (1 - p a) da^H p^H p
     """
-    (da, *_, db), (*system, b), a = tangents, operands, operands[0]
+    da, db, system, a, b = tangents[0], tangents[-1], operands[:-1], operands[0], operands[-1]
     if da is None:
         return _apply(*system, db)
     outside = da.mH @ _apply_adjoint(*system, x)
     drift = _apply_adjoint(*system, da.mH @ (b - a @ x)) - da @ x - a @ outside
-    return _apply(*system, add_tangents(db, drift)) + outside
+    return _apply(*system, drift if db is None else db + drift) + outside
 
 
 @_apply.def_transpose(4)

@@ -230,7 +230,10 @@ def solve_triangular(
 def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> Tensor:
     """Solve a positive definite system from what `cho_factor` returned."""
     c, b = _system("cho_solve", c_and_lower[0], b)
-    lower = bool(c_and_lower[1])
+    side: Any = c_and_lower[1]
+    if isinstance(side, Tensor):  # the pair has passed through a transform
+        c, side = pb.where(side, c, c.mH), True
+    lower = bool(side)
 
     def solve(y: Tensor, _: bool) -> Tensor:
         return substitute(c, substitute(c, y, lower=lower, adjoint=not lower), lower=lower, adjoint=lower)

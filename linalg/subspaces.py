@@ -51,7 +51,9 @@ class PolarResult(NamedTuple):
 @_lyapunov.def_jvp
 def _lyapunov_jvp(tangents: Tangents, x: Tensor, h: Tensor, v: Tensor, weights: Tensor, c: Tensor) -> Tensor:
     dh, _, _, dc = tangents
-    return _lyapunov(h, v, weights, dc if dh is None else add_tangents(dc, -(dh @ x + x @ dh)))
+    if dh is not None:
+        dc = add_tangents(dc, -(dh @ x + x @ dh))
+    return _lyapunov(h, v, weights, dc)
 
 
 @_lyapunov.def_transpose(3)
@@ -86,7 +88,7 @@ def _isometry_jvp(tangents: Tangents, q: Tensor, a: Tensor, u: Tensor, vh: Tenso
     dq = q @ _lyapunov(p, vh.mH, weights, within - within.mH)
     if a.shape[-2] == a.shape[-1]:
         return dq
-    return dq + (tangents[0] - q @ within) @ _lyapunov(p, vh.mH, weights, 2 * identity(p))
+    return dq + pb.subtract(tangents[0], q @ within) @ _lyapunov(p, vh.mH, weights, 2 * identity(p))
 
 
 _lyapunov.def_decomposition(lambda h, v, weights, c: v @ (weights * (v.mH @ c @ v)) @ v.mH)

@@ -73,6 +73,12 @@ def test_bad_arguments(call, error, message, device):
         call(pb.eye(3))
 
 
+def test_a_cholesky_factor_passes_through_jit(device):
+    a = pb.asarray([[2.0, 1j], [-1j, 3]])
+    for lower in (False, True):
+        assert_close(pb.jit(la.cho_solve)(la.cho_factor(a, lower), a), np.eye(2))
+
+
 def test_integers_are_computed_in_double_precision(device):
     a = pb.asarray([[2, 0], [0, 4]], pb.int8)
     assert la.inv(a).dtype == la.norm(a).dtype == pb.float64

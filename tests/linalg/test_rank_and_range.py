@@ -80,6 +80,18 @@ def test_pinv_and_lstsq_are_exact_at_constant_rank(draw, device):
     check_grads(lambda x, y, b: la.lstsq(x @ y, b, rcond=1e-10)[:2], [left, right, draw(5)])
 
 
+def test_sqrtm_is_exact_at_constant_rank(draw, device):
+    def exact(x):
+        return x @ la.inv_sqrtm(x.mH @ x) @ x.mH
+
+    x, dx = pb.asarray(draw(5, 2)), pb.asarray(draw(5, 2))
+    got, want = (
+        pb.jvp(lambda x, f=f: pb.jvp(f, (x,), (dx,))[1], (x,), (dx,))
+        for f in (lambda x: la.sqrtm(x @ x.mH), exact)
+    )
+    assert_close(got, want, 1e-6)  # the root of a rounding error is 1e-8
+
+
 def test_lstsq_has_a_small_residual_for_an_ill_conditioned_fit(device):
     t = np.linspace(0, 1, 50)
     a = np.vander(t, 14)

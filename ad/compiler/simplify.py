@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback.compiler.trim import trim_scans
 from pullback.core.caching import exact_key
 from pullback.core.eager import EAGER
 from pullback.core.engine import BackendKind
@@ -96,7 +97,7 @@ def simplify(program: Program, backend: BackendKind | None = None) -> Program:
     """An equal program with less work in it. It is for running, and may differentiate differently."""
     with setting("engine", None):
         simplified, captured = Simplifier(backend).record(program.evaluate, program.input_specs)
-    return _without_barriers(simplified.closed_over(captured))
+    return trim_scans(_without_barriers(simplified.closed_over(captured)))
 
 
 def _without_barriers(program: Program) -> Program:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from pullback.arrays.promotion import common_dtype
 from pullback.core.eager import is_eager
-from pullback.core.primitive import AnyOp
+from pullback.core.primitive import AnyOp, Params
 from pullback.core.program import Equation, Program, Var
 from pullback.core.spec import Spec
 from pullback.core.staging import stage
@@ -17,13 +18,15 @@ from pullback.errors import DTypeError, ShapeError
 from pullback.ops import views
 from pullback.ops.call import call
 from pullback.transforms import boundary
+from pullback.transforms.linear import Tangents
+from pullback.transforms.linearize import linearize_flat
 from pullback.transforms.overrides import custom
 from pullback.transforms.programs import Mask, chosen, closed_program, jvp_program
 
 T = TypeVar("T")
 Staged = tuple[Program, list[Tensor]]  # a program, and the captured tensors that are its first inputs
 
-_INNER = {call: "program", custom: "fun"}
+_INNER: dict[AnyOp, str] = {call: "program", custom: "fun"}
 
 
 def cut(values: Sequence[T], *counts: int) -> list[Sequence[T]]:
@@ -108,6 +111,31 @@ def pushed_body(
         active,
         live,
     )
+
+
+def transposed(
+    op: AnyOp, cotangents: Tangents, operands: Sequence[Spec | Tensor], params: Params
+) -> Tangents:
+    """The adjoint of an op that is linear in the operands given as specs: its vjp, at any point."""
+    assert op.vjp_rule
+    at = (views.zeros(x) if isinstance(x, Spec) else x for x in operands)
+    pulled: Tangents = op.vjp_rule(tuple(isinstance(x, Spec) for x in operands), *at, **params)[1](cotangents)
+    return pulled
+
+
+@functools.lru_cache(256)
+def require_linear(program: Program, linear: Mask) -> None:
+    """Raise unless the program can be transposed in its `linear` inputs."""
+
+    def run(xs: Sequence[Tensor], ts: Tangents) -> tuple[list[Tensor], Tangents]:
+        return [], program.evaluate(*(x if t is None else t for x, t in zip(xs, ts)))
+
+    def attempt(*values: Tensor) -> list[Tensor]:
+        xs, cotangents = cut(values, len(linear))
+        linearize_flat(run, xs, linear)[1].pull(cotangents)
+        return []
+
+    stage(attempt, program.input_specs + program.output_specs)
 
 
 def with_batch(operands: Sequence[Tensor], had: Mask, has: Mask, size: int) -> list[Tensor]:

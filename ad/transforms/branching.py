@@ -12,6 +12,7 @@ from pullback.core.devices import following
 from pullback.core.dtypes import bool_, int64
 from pullback.core.primitive import Unbatched
 from pullback.core.program import Program, Var
+from pullback.core.spec import Spec
 from pullback.core.staging import stage
 from pullback.core.tensor import Tensor, Tracer
 from pullback.errors import DTypeError, MissingRuleError
@@ -123,6 +124,13 @@ def _cond_vjp(
             )
 
     return bodies.bind(cond_op, [predicate, *operands], branches=branches), pull
+
+
+@cond_op.def_transpose()
+def _cond_transpose(cotangents: Tangents, *operands: Spec | Tensor, branches: Branches) -> Tangents:
+    for branch in branches:
+        bodies.require_linear(branch, tuple(isinstance(x, Spec) for x in operands[1:]))
+    return bodies.transposed(cond_op, cotangents, operands, {"branches": branches})
 
 
 @cond_op.def_batch

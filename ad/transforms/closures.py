@@ -21,7 +21,7 @@ _MAX_OBJECTS = 4096  # a closure may reach a whole application; the nearest obje
 
 
 def _parts(x: Any) -> Sequence[Any]:
-    kind = type(x)
+    kind: Any = type(x)
     if kind is FunctionType:
         return x.__closure__, x.__defaults__, x.__kwdefaults__
     if kind is CellType:
@@ -95,7 +95,7 @@ class Closure(Generic[T]):
             if isinstance(x, FunctionType | MethodType | functools.partial | tuple | list | dict):
                 return made.setdefault(id(x), _assembled(x, [copy(part) for part in parts]))
             # Cycles pass through cells and objects, so those exist before they are filled.
-            twin = made[id(x)] = type(x).__new__(type(x))
+            twin = made[id(x)] = x.__new__(type(x))
             if isinstance(x, CellType):
                 twin.cell_contents = copy(parts[0])
             else:

@@ -126,10 +126,12 @@ def hessian(
     return jacfwd(jacrev(fun, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)
 
 
-def hvp(fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+def hvp(fun: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     """The Hessian of the real scalar `fun(*primals)` times `tangents`, without forming it.
 
-    The result is like the argument if there is one, and a tuple if there are several.
+    Both are tuples with an entry per argument, as for `jvp`. The result is like the argument if there is
+    one, and a tuple if there are several. A lone argument that is not a tuple or a list needs no tuple.
     """
-    several = isinstance(primals, tuple | list) and len(primals) > 1
-    return jvp(grad(fun, tuple(range(len(primals))) if several else 0), primals, tangents)[1]
+    if not isinstance(primals, tuple | list):
+        primals, tangents = (primals,), (tangents,)
+    return jvp(grad(fun, tuple(range(len(primals))) if len(primals) > 1 else 0), primals, tangents)[1]

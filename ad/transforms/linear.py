@@ -131,10 +131,6 @@ def _transpose_equation(equation: Equation, operands: Sequence[Spec | Tensor], g
 
         found = dict(zip(indices, transpose(inlined, [equation.inputs[i].spec for i in indices], given)))
         return [found.get(i) for i in range(len(operands))]
-    if op.compiled and op.vjp_rule:  # a loop or a branch: the vjp of a linear map is the same everywhere
-        at = (views.zeros(x) if isinstance(x, Spec) else x for x in operands)
-        pull = op.vjp_rule(tuple(isinstance(x, Spec) for x in operands), *at, **params)[1]
-        return pull(op.pack(given))  # type: ignore[no-any-return]
     raise MissingRuleError(
         f"{op.name} has no transpose rule for operands {indices}, so a derivative rule that applies it to "
         "tangents or cotangents cannot be used in the other mode; use only linear ops on them, or give "

@@ -23,7 +23,7 @@ from pullback.ops.elementwise import add_tangents
 from pullback.transforms import bodies, boundary
 from pullback.transforms.bodies import cut, rewired
 from pullback.transforms.linear import Tangents
-from pullback.transforms.programs import Mask, batch_program, chosen, spread, vjp_programs
+from pullback.transforms.programs import Mask, batch_program, chosen, jvp_program, spread, vjp_programs
 
 
 @functools.lru_cache(256)
@@ -154,6 +154,14 @@ def _vjp(
         return spread(pulled, [*carried, *split.found[carry.stop :]])
 
     return results, pull
+
+
+@scan_op.def_transpose()
+def _transpose(cotangents: Tangents, *operands: Spec | Tensor, **params: Any) -> Tangents:
+    body, carry = params["body"], slice(params["consts"], params["consts"] + params["carries"])
+    given = tuple(isinstance(x, Spec) for x in operands)
+    bodies.require_linear(body, bodies.settled(given, carry, lambda mask: jvp_program(body, mask)[1]))
+    return bodies.transposed(scan_op, cotangents, operands, params)
 
 
 def scan(

@@ -185,6 +185,14 @@ def test_rules_may_use_transforms_on_their_tangents(wrap, device):
     assert_close(push(g)(pb.asarray(X)), np.exp(X))
 
 
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_a_nonlinear_rule_is_refused_wherever_it_hides(wrap):
+    f = pb.custom_vjp(pb.sin)
+    f.defvjp(lambda x: (pb.sin(x), x), lambda x, ct: (wrap(pb.tanh)(ct),))
+    with pytest.raises(pb.MissingRuleError, match="has no transpose rule"):
+        push(f)(pb.asarray(X))
+
+
 @pytest.mark.parametrize(
     ("rule", "error", "message"),
     [

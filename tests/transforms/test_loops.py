@@ -81,6 +81,19 @@ def test_what_no_step_changes_is_not_stacked(wrap):
     check_grads(loss, args, order=1)
 
 
+def test_outputs_that_nothing_reads_are_not_stacked(device):
+    def last(x):
+        def step(carry, _):
+            a, b, unread = carry
+            return (b, a + b, pb.sin(unread)), a
+
+        return pb.scan(step, (x, x, x), length=40)[0][0]
+
+    x = pb.ones(1000)
+    assert peak_memory(last, x) < 20 * 8000
+    assert_close(pb.jit(last)(x), np.full(1000, 165580141.0))
+
+
 def test_python_numbers_take_the_dtype_of_the_step(device):
     xs = pb.asarray(X, "float32")
     total, scaled = pb.scan(lambda c, x: (c + x, x * c), 0, xs)
@@ -288,7 +301,8 @@ def test_gmres_solves_what_iteration_cannot(device):
 
     def gradient(solver):
         return pb.grad(
-            lambda a, b: pb.sum(pb.fixed_point(lambda b, x: a @ x + b, b, 0 * b, solver=solver)), 1
+            lambda a, b: pb.sum(pb.fixed_point(lambda b, x: pb.asarray(a) @ x + b, b, 0 * b, solver=solver)),
+            1,
         )
 
     assert_close(gradient("gmres")(a, np.zeros(60)), expected, 1e-10)

@@ -169,12 +169,13 @@ def test_every_way_to_run_a_program_agrees(seed, device, monkeypatch):
             scale = float(np.abs(to_numpy(want)).max())
             assert_close(got, want, tolerance / min(scale or 1, 1), what)
 
-    ys, pushed, pulled = eager = everything(xs, ts, ws)
-    assert_agree(ys, expected, "eager against NumPy")
-    assert_agree(pb.jit(everything)(xs, ts, ws), eager, "jit against eager")
-    if device != "cpu":
-        with pb.default_device("cpu"):
-            assert_agree(eager, everything(xs, ts, ws), "CUDA against the CPU")
+    with pb.default_device("cpu"):
+        eager = everything(xs, ts, ws)
+    assert_agree(eager[0], expected, "eager against NumPy")
+    _, pushed, pulled = compiled = pb.jit(everything)(xs, ts, ws)
+    assert_agree(compiled, eager, "jit against eager on the CPU")
+    if device != "cpu" and seed % 5 == 0:  # each eager op compiles a kernel
+        assert_agree(everything(xs, ts, ws), eager, "eager on CUDA against the CPU")
 
     (left, left_size), (right, right_size) = inner(ws, pushed), inner(pulled, ts)
     assert abs(left - right) <= tolerance * (1 + left_size + right_size), "vjp is not the adjoint of jvp"
@@ -182,5 +183,6 @@ def test_every_way_to_run_a_program_agrees(seed, device, monkeypatch):
     axes = [builder.pick([0, -1]), builder.pick([0, None]), builder.pick([0, -1, None])]
     second = [x if axis is None else t for x, t, axis in zip(xs, ts, axes)]
     stacked = [x if axis is None else np.stack([x, t], axis) for x, t, axis in zip(xs, second, axes)]
-    looped = [pb.stack(pair) for pair in zip(ys, f(*map(pb.asarray, second)))]
+    with pb.default_device("cpu"):
+        looped = [pb.stack(pair) for pair in zip(eager[0], f(*map(pb.asarray, second)))]
     assert_agree(pb.jit(pb.vmap(f, axes))(*map(pb.asarray, stacked)), looped, "vmap against a loop")

@@ -1,5 +1,6 @@
 """Caches hold nothing stale, rewrites keep special values, and nothing breaks with size or threads."""
 
+import inspect
 import itertools
 import math
 import sys
@@ -126,7 +127,7 @@ def test_every_cache_is_bounded():
     pb.jit(pb.grad(lambda x: pb.fori_loop(0, 2, lambda _, y: y * x, x)))(1.0)
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("pullback")]
     memoized = [f for module in modules for f in vars(module).values() if hasattr(f, "cache_parameters")]
-    with_arguments = [f for f in memoized if f.__wrapped__.__code__.co_argcount]
+    with_arguments = [f for f in memoized if inspect.signature(f).parameters]
     assert with_arguments
     assert [
         f"{f.__module__}.{f.__name__}" for f in with_arguments if f.cache_parameters()["maxsize"] is None

@@ -116,6 +116,7 @@ def test_hessian_and_hvp(device):
 
     assert_close(pb.hessian(f)(X), 2 * A.T @ A)
     assert_close(pb.hvp(f, (X,), (X + 1,)), 2 * A.T @ A @ (X + 1))
+    assert_close(pb.hvp(f, X, X + 1), 2 * A.T @ A @ (X + 1))
     assert_close(pb.hvp(f, (X, 1.0), (0 * X, 1.0)), (2 * A.T @ A @ X, 0.0))
 
 

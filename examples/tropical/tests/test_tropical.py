@@ -54,8 +54,10 @@ def test_the_family_conforms(device):
 
 
 def test_the_kernel_compiles():
-    pytest.importorskip("cupy")
-    pb.gpu.catalogue.check("tropical.")
+    try:
+        pb.gpu.catalogue.check("tropical.")
+    except pb.BackendUnavailableError:
+        pytest.skip("no NVRTC")
 
 
 def test_infinities_and_nan(device):

@@ -51,7 +51,8 @@ class Lowered:
             else:
                 equations.append(equation._replace(inputs=operands))
         outputs = [aliases.get(atom, atom) for atom in program.outputs]
-        steps = _plan_all(engine, equations)
+        # A plan needs its operands' own shapes, not those of the buffers that they alias.
+        steps = _plan_all(engine, [e for e in program.equations if e.op.name != "reshape"])
 
         # Scratch is known by its step's index.
         born: dict[Hashable, Lifetime] = {}

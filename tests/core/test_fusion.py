@@ -105,6 +105,11 @@ def test_rewrites_keep_special_values(device):
             np.testing.assert_array_equal(np.signbit(got) | np.isnan(got), np.signbit(want) | np.isnan(want))
 
 
+def test_a_library_op_sees_the_shape_of_a_reshaped_operand(device):
+    x = np.arange(12.0).reshape(3, 4)
+    assert_close(pb.jit(lambda x: pb.cumsum(x.reshape(2, 6), axis=0))(x), np.cumsum(x.reshape(2, 6), axis=0), 0)
+
+
 def kernels(f, *specs):
     return schedule(pb.make_program(f, *specs), pb.BackendKind.CUDA).equations
 

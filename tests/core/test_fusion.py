@@ -107,7 +107,9 @@ def test_rewrites_keep_special_values(device):
 
 def test_a_library_op_sees_the_shape_of_a_reshaped_operand(device):
     x = np.arange(12.0).reshape(3, 4)
-    assert_close(pb.jit(lambda x: pb.cumsum(x.reshape(2, 6), axis=0))(x), np.cumsum(x.reshape(2, 6), axis=0), 0)
+    assert_close(
+        pb.jit(lambda x: pb.cumsum(x.reshape(2, 6), axis=0))(x), np.cumsum(x.reshape(2, 6), axis=0), 0
+    )
 
 
 def kernels(f, *specs):

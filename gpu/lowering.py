@@ -42,22 +42,20 @@ class Lowered:
     def __init__(self, engine: CudaEngine, program: Program, scalars: frozenset[int]) -> None:
         self.engine, self.scalars, self.input_specs = engine, scalars, program.input_specs
         self.output_specs = program.output_specs
+        # A reshape only renames a buffer. Plans see each operand's own shape; memory follows the buffer.
+        equations = [equation for equation in program.equations if equation.op.name != "reshape"]
         aliases: dict[Atom, Atom] = {}
-        equations = []
-        for equation in program.equations:
-            operands = tuple(aliases.get(atom, atom) for atom in equation.inputs)
-            if equation.op.name == "reshape":
-                aliases[equation.outputs[0]] = operands[0]
-            else:
-                equations.append(equation._replace(inputs=operands))
+        for op, operands, written, _ in program.equations:
+            if op.name == "reshape":
+                aliases[written[0]] = aliases.get(operands[0], operands[0])
         outputs = [aliases.get(atom, atom) for atom in program.outputs]
-        # A plan needs its operands' own shapes, not those of the buffers that they alias.
-        steps = _plan_all(engine, [e for e in program.equations if e.op.name != "reshape"])
+        steps = _plan_all(engine, equations)
 
         # Scratch is known by its step's index.
         born: dict[Hashable, Lifetime] = {}
         for index, (equation, step) in enumerate(zip(equations, steps)):
-            born.update((atom, born[atom]._replace(last=index)) for atom in equation.inputs if atom in born)
+            read = (aliases.get(atom, atom) for atom in equation.inputs)
+            born.update((atom, born[atom]._replace(last=index)) for atom in read if atom in born)
             born.update((var, Lifetime(var.spec.nbytes, index, index)) for var in equation.outputs)
             if step.scratch:
                 born[index] = Lifetime(step.scratch, index, index)
@@ -79,6 +77,7 @@ class Lowered:
         def slot_of(atom: Atom, by_value: bool = False) -> int:
             if isinstance(atom, Literal) and by_value:
                 return fix(atom.value[()])
+            atom = aliases.get(atom, atom)
             if atom not in slots:
                 data = engine.upload(atom.value if isinstance(atom, Literal) else program.constants[atom])
                 slots[atom] = fix(data.ptr)

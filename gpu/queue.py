@@ -58,7 +58,7 @@ class Queue:
                 self._cuda.driver.ctxSetCurrent(self._context)
             try:
                 yield
-            except (RuntimeError, MemoryError) as error:
+            except Exception as error:
                 self._fail(error)
             finally:
                 if outer and outer != self._context:
@@ -73,7 +73,7 @@ class Queue:
                 if state.on_error == self._mode and current() == context:
                     try:
                         return body(*args)
-                    except (RuntimeError, MemoryError) as error:
+                    except Exception as error:
                         if not _is_out_of_memory(error):
                             self._fail(error)
                     self.free_caches()
@@ -107,13 +107,14 @@ class Queue:
                 f"{self._name} is out of memory ({error}); drop tensors that are no longer needed, "
                 "or use jit or checkpoint, which keep fewer intermediates"
             ) from None
-        if not type(error).__module__.startswith(("cupy", "nvmath")):
+        if not is_cuda_error(error):
             raise error
         try:
             self._cuda.runtime.streamSynchronize(getattr(self, "stream", 0))
         except self._cuda.runtime.CUDARuntimeError as lasting:
-            self._mode = None
-            self._fatal = f"{self._name} had a fatal error ({lasting}); CUDA recovers only in a new process"
+            if "StreamCapture" not in str(lasting):  # a spoiled capture ends with its graph
+                self._mode = None
+                self._fatal = f"{self._name} had a fatal error ({lasting}); only a new process can use it"
         raise DeviceError(self._fatal or f"a CUDA call failed on {self._name}: {error}") from error
 
     def release_with(self, owner: object, destroy: Callable[[], object]) -> None:
@@ -165,8 +166,15 @@ class Queue:
                 self.failures.report()
 
 
+def is_cuda_error(error: Exception) -> bool:
+    """Whether the driver or a vendor library raised it. Their errors share no base but `Exception`."""
+    return type(error).__module__.startswith(("cupy", "nvmath"))
+
+
 def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+    return isinstance(error, MemoryError) or (
+        is_cuda_error(error) and bool(_OUT_OF_MEMORY.search(str(error)))
+    )
 
 
 def _take(items: deque[T]) -> list[T]:

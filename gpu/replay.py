@@ -20,6 +20,7 @@ from pullback.gpu import graphs
 from pullback.gpu.kernels.addresses import MAX_STAGED, stage_launch, stage_pieces
 from pullback.gpu.lowering import Call, Lowered
 from pullback.gpu.pool import Buffer
+from pullback.gpu.queue import is_cuda_error
 from pullback.gpu.step import scratch_layout
 
 _MIN_LAUNCHES = 4  # fewer are as quick one by one
@@ -122,7 +123,9 @@ class Replay:
         waits = graphs.dependencies(segment.calls, {slot: (at, at + size) for slot, at, size in places})
         try:
             return [graphs.capture(engine, partial(graphs.queue_branches, engine.stream, runs, waits))]
-        except RuntimeError as error:
+        except Exception as error:
+            if not is_cuda_error(error):
+                raise
             labels = dict.fromkeys(call.step.label for call in segment.calls if not call.step.concurrent)
             warnings.warn(
                 f"a CUDA graph was not captured, so its steps are launched one by one ({error}). Another "

@@ -104,9 +104,11 @@ def test_close_waits_and_reports():
     with pb.default_device(engine):
         x = pb.ones(2)
         guard(x, x > 0, Failure(ValueError, "left over")), keep_busy()
+    queued = engine.queue.cupy_stream.record()
+    assert not queued.done
     with pytest.raises(ValueError, match="left over"):
         engine.close()
-    assert is_idle(engine)
+    assert queued.done
 
 
 def test_memory_is_counted_and_given_back(engine):
@@ -211,6 +213,16 @@ def test_a_second_process_compiles_nothing(python, tmp_path):
     """
     first, second = (python(script, PULLBACK_CACHE_DIR=tmp_path, PYTHONHASHSEED=n).split() for n in (1, 2))
     assert int(first[1]) > 0 and second == [first[0], "0"]
+
+
+def test_a_vendors_error_becomes_ours(engine):
+    one = pb.gpu.host_scalar(1, "float64")
+    with pytest.raises(pb.DeviceError, match="INVALID_VALUE"), pb.gpu.session(engine) as lent:
+        at = lent.allocate((1,), "float64")
+        lent.cublas.routine("gemm", "float64")(0, 0, -1, 1, 1, one, at, 1, at, 1, one, at, 1)
+    with pytest.raises(pb.DeviceError, match="INVALID_VALUE"), pb.gpu.session(engine) as lent:
+        lent.cusolver.routine("potrf_buffer_size", "float64")(0, -1, 0, 1)
+    assert float(pb.sum(pb.ones(3))) == 3
 
 
 def test_a_fatal_error_is_repeated_at_every_call(python):

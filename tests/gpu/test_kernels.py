@@ -10,6 +10,8 @@ from pullback.extend import Failure
 from pullback.gpu import STATUS, Launch, catalogue, ctype
 from pullback.gpu.kernels import nvrtc
 
+pytestmark = pytest.mark.nvrtc
+
 catalogue.discover()
 
 SOURCE = """
@@ -17,16 +19,6 @@ __global__ void kernel(const float* __restrict__ x, void* status, int code, unsi
                        pb::complex64 z, pb::Array<int, 2> pair) {}
 """
 ARGS = (..., STATUS, Failure(ValueError, "bad"), 255, True, 1j, np.array([1, 2], np.int32))
-
-
-@pytest.fixture(autouse=True)
-def _needs_nvrtc():
-    try:
-        nvrtc.version()
-    except pb.BackendUnavailableError:
-        if pb.gpu.is_available():
-            raise
-        pytest.skip("no NVRTC")
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])

@@ -97,6 +97,21 @@ def test_a_program_without_temporaries(engine, copy_op, count):
         engine.free_caches()
 
 
+def test_a_step_sees_the_shape_of_a_reshaped_operand(engine):
+    def f(x):
+        doubled = x + x
+        flat, turned = pb.reshape(doubled, (-1,)), pb.reshape(doubled, (4, 3))
+        return pb.cumulative_sum(flat), pb.cumulative_sum(pb.reshape(x, (-1,))), x @ turned, turned
+
+    values, compiled = np.arange(12.0).reshape(3, 4), pb.jit(f)
+    turned = 2 * values.reshape(4, 3)
+    for _ in range(5):
+        for got, want in zip(
+            compiled(pb.asarray(values)), (turned.cumsum(), values.cumsum(), values @ turned, turned)
+        ):
+            np.testing.assert_array_equal(host(got), want, strict=True)
+
+
 def test_a_kept_loss_does_not_keep_the_other_results(engine, copy_op):
     copy, _ = copy_op()
     f = pb.jit(lambda xs: (pb.sum(xs[0]), [copy(x) for x in xs]))

@@ -45,6 +45,7 @@ def _user_frame() -> tuple[FrameType, int]:
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in (
         "pullback",
         "contextlib",
+        "numpy",
     ):
         frame, level = frame.f_back, level + 1
     return frame, level

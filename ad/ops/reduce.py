@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,16 +84,18 @@ def _sum_transpose(ct: Tensor, x: Spec, *, axes: Shape, keepdims: bool) -> Tenso
     return views.broadcasted(views.reshaped(ct, kept(x.shape, axes)) if ct.ndim else ct, x.shape)
 
 
-def _extremum_jvp(t: tuple[Tensor], y: Tensor, x: Tensor, *, axes: Shape, keepdims: bool) -> Tensor:
-    winners = x == views.reshaped(y, kept(x.shape, axes))
+def _extremum_jvp(
+    loses: Rule, t: tuple[Tensor], y: Tensor, x: Tensor, *, axes: Shape, keepdims: bool
+) -> Tensor:
+    # Where the result is NaN every element counts, so that a NaN cotangent does not become a clean zero.
+    winners = ~loses(x, views.reshaped(y, kept(x.shape, axes)))
     count = reduce_sum(winners.astype(x.dtype), axes=axes, keepdims=keepdims)
     shares = scalar.where(winners, t[0], views.literal(0, x.dtype))
-    # A NaN result has no winner, and its derivative is NaN.
     return scalar.zdiv(reduce_sum(shares, axes=axes, keepdims=keepdims), count)
 
 
-reduce_max.def_jvp(_extremum_jvp)
-reduce_min.def_jvp(_extremum_jvp)
+reduce_max.def_jvp(functools.partial(_extremum_jvp, operator.lt))
+reduce_min.def_jvp(functools.partial(_extremum_jvp, operator.gt))
 
 
 def _pairwise_product(x: Tensor, *, axes: Shape, keepdims: bool) -> Tensor:

@@ -7,7 +7,7 @@ import inspect
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, overload
 
 import numpy as np
 
@@ -63,6 +63,17 @@ def _batch(batched: Mask, *inputs: Tensor, program: Program) -> list[Tensor | Un
     return [y if b else Unbatched(y) for y, b in zip(call(*inputs, program=mapped), has)]
 
 
+def _numbers_in(structure: Any) -> tuple[Hashable, ...]:
+    """The dict keys and other labels of a pytree that its structure compares too loosely, as `1 == 1.0`."""
+    found: list[Hashable] = []
+
+    def visit(kind: type, labels: Any, children: Any) -> None:
+        found.extend(exact_key(x) for x in tree.leaves(labels) if isinstance(x, int | float | complex))
+
+    structure.walk(range(structure.num_leaves), visit)
+    return tuple(found)
+
+
 class FunctionProgram(Program):
     """A program with the calling convention of the function that it was traced from."""
 
@@ -73,7 +84,7 @@ class FunctionProgram(Program):
 
         program, self.closure = stage(flat, likes)  # what it captured: its first inputs
         super().__init__(program.inputs, program.constants, program.equations, program.outputs)
-        self.arguments = arguments
+        self.arguments, self.numbers = arguments, _numbers_in(arguments)
 
 
 class Prepared:
@@ -82,7 +93,22 @@ class Prepared:
     def __init__(self, program: FunctionProgram, engine: Engine) -> None:
         self.program, self.device = program, engine
         self._closure = [transfer(x, engine=engine) for x in program.closure]
-        self._specs = program.output_specs
+        self._specs, self._is_leaf = program.output_specs, program.results.is_leaf()
+        # What `_plain` gives for the arguments that `_direct` takes.
+        flat = program.arguments == tree.flatten((0,) * program.arguments.num_leaves)[1]
+        specs = program.input_specs[len(self._closure) :]
+        self._key = tuple(x for spec in specs for x in (spec, engine)) if flat else None
+
+    @functools.cached_property
+    def _held(self) -> list[Any] | None:
+        """The data of the closure, unless that is traced."""
+        return None if any(isinstance(x, Tracer) for x in self._closure) else self._inputs(self._closure)
+
+    def _direct(self, data: list[Any]) -> Any:
+        outputs = self._executable.run(*data)
+        if self._is_leaf:
+            return Tensor(outputs[0], self._specs[0], self.device)
+        return self.program.results.unflatten(map(Tensor, outputs, self._specs, itertools.repeat(self.device)))
 
     @functools.cached_property
     def _executable(self) -> Executable:
@@ -111,10 +137,7 @@ class Prepared:
     def _apply(self, tensors: list[Tensor]) -> Any:
         tensors = self._closure + tensors
         if is_eager(tensors):
-            outputs = self._executable.run(*self._inputs(tensors))
-            return self.program.results.unflatten(
-                map(Tensor, outputs, self._specs, itertools.repeat(self.device))
-            )
+            return self._direct(self._inputs(tensors))
         with setting("engine", self.device):
             return self.program.results.unflatten(call(*tensors, program=self.program))
 
@@ -179,17 +202,26 @@ def _array_as_tensor(leaf: Any) -> Any:
     return boundary.as_tensor("jit", leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
+Numbers = int | Sequence[int] | None
+Names = str | Iterable[str] | None
+
+
+@overload
 def jit(
-    fun: Callable[P, R],
-    *,
-    static_argnums: int | Sequence[int] | None = None,
-    static_argnames: str | Iterable[str] | None = None,
-) -> Callable[P, R]:
+    fun: Callable[P, R], *, static_argnums: Numbers = None, static_argnames: Names = None
+) -> Callable[P, R]: ...
+@overload
+def jit(
+    *, static_argnums: Numbers = None, static_argnames: Names = None
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def jit(fun: Any = None, *, static_argnums: Numbers = None, static_argnames: Names = None) -> Any:
     """`fun`, traced and compiled once per signature of its arguments.
 
     Static arguments are hashable Python values; each new one traces again. Plain tensors that `fun`
     closes over are read when it is traced. If it closes over a traced tensor, it is traced at every call.
     """
+    if fun is None:  # used as `@jit(static_argnums=...)`
+        return functools.partial(jit, static_argnums=static_argnums, static_argnames=static_argnames)
     numbers, names = _static_arguments(fun, static_argnums, static_argnames)
     cache: BoundedCache[Hashable, Prepared] = BoundedCache(512)
 
@@ -208,16 +240,23 @@ def jit(
         except AttributeError:
             leaves = [boundary.as_tensor("jit", leaf) for leaf in leaves]
             signature = tuple(map(_signature, leaves))
-        key = (structure, signature, state.engine, exact_key(static) if static else None)
+        key: Hashable = (structure, signature, state.engine, exact_key(static) if static else None)
         try:
             prepared = cache.get(key)
+            if (
+                prepared
+                and prepared.program.numbers
+                and (found := _numbers_in(structure)) != prepared.program.numbers
+            ):
+                key = (key, found)
+                prepared = cache.get(key)
         except TypeError as error:
             raise DTypeError(f"jit: static arguments must be hashable, as tuples are ({error})") from None
         if prepared is None:
 
             def with_static(args: Any, kwargs: Any) -> Any:
                 named = {name: x for name, x in static.items() if isinstance(name, str)}
-                return fun(*(static.get(i, x) for i, x in enumerate(args)), **kwargs, **named)  # type: ignore[arg-type]
+                return fun(*(static.get(i, x) for i, x in enumerate(args)), **kwargs, **named)
 
             common_engine("jit", leaves)
             with following(leaves):

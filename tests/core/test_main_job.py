@@ -88,3 +88,29 @@ def test_a_missing_gpu_says_what_is_missing():
     with pytest.raises(pb.BackendUnavailableError, match=r"cuda:99|CuPy|driver|device"):
         pb.asarray(1.0, device="cuda:99")
     assert float(pb.asarray(1.0) + 1) == 2
+
+
+def test_jit_tells_dict_keys_of_equal_value_apart():
+    f = pb.jit(lambda d: {key: x * key for key, x in d.items()})
+    x = pb.asarray(3)
+    results = [f({key: x}) for key in (1, 1.0, True, 1, 1.0)]
+    assert [(type(key), y.dtype) for result in results for key, y in result.items()] == [
+        (int, pb.int64),
+        (float, pb.float64),
+        (bool, pb.int64),
+        (int, pb.int64),
+        (float, pb.float64),
+    ]
+
+
+def test_jit_takes_its_options_as_a_decorator():
+    @pb.jit(static_argnums=1)
+    def head(x, n):
+        return x[:n]
+
+    assert head(pb.arange(5), 2).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("extremum", [pb.max, pb.min])
+def test_a_nan_extremum_does_not_give_a_clean_gradient(extremum, device):
+    assert pb.all(pb.isnan(pb.grad(lambda x: extremum(x) ** 2)(pb.asarray([1.0, np.nan]))))

@@ -80,7 +80,7 @@ def _remainder_jvp(tangents: Tangents, y: Tensor, e: Tensor, *, order: int) -> T
             "funm_hermitian, sqrtm, logm and inv_sqrtm have two derivatives in the matrix, not three; for "
             "more, build the function from eigh, which is exact away from ties, or use expm"
         )
-    return _remainder(e, order=order - 1) * tangents[0]
+    return pb.multiply(tangents[0], _remainder(e, order=order - 1))
 
 
 _remainder.def_decomposition(lambda e, *, order: pb.zeros_like(e))

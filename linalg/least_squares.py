@@ -52,7 +52,7 @@ def _apply_jvp(tangents: Tangents, x: Tensor, *operands: Tensor) -> Tensor:
         return _apply(*system, db)
     outside = da.mH @ _apply_adjoint(*system, x)
     drift = _apply_adjoint(*system, da.mH @ (b - a @ x)) - da @ x - a @ outside
-    return _apply(*system, drift if db is None else db + drift) + outside
+    return pb.add(_apply(*system, drift if db is None else db + drift), outside)
 
 
 @_apply.def_transpose(4)

@@ -157,8 +157,8 @@ def spectral_projector(
     `subset_by_value=(low, high)` takes those with `low < w <= high`.
     """
     name = "spectral_projector"
-    a = as_lower(name, a, UPLO)
-    n = a.shape[-1]
+    h = hermitian(as_lower(name, a, UPLO))
+    n = h.shape[-1]
     if (subset_by_index is None) == (subset_by_value is None):
         raise pb.ArgumentError(f"{name}: give exactly one of subset_by_index and subset_by_value")
     if subset_by_index is not None:
@@ -167,17 +167,17 @@ def spectral_projector(
             raise pb.ArgumentError(
                 f"{name}: subset_by_index needs first <= last < {n}; got {subset_by_index}"
             )
-    if not a.size:
-        return a
-    w, v = hermitian_spectrum(name, a.detach())
-    h, floor = hermitian(a), resolution(w) * largest(w)
+    if not h.size:
+        return h
+    w, v = hermitian_spectrum(name, h.detach())
+    floor = resolution(w) * largest(w)
 
     def above(edge: Any) -> Tensor:
         """The projector onto the eigenvalues beyond an index or a value."""
         if isinstance(edge, int | float) and edge in (
             (-1, n - 1) if subset_by_index else (-math.inf, math.inf)
         ):
-            return (edge < 0) * identity(a)
+            return (edge < 0) * identity(h)
         kept = indices(w, n) > edge if subset_by_index else w > edge
         return _upper_projector(name, h, w, v, pb.broadcast_to(kept, w.shape), floor)
 

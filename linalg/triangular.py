@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import real_of
+from pullback.extend import BackendKind, real_of
 from pullback.linalg import primitives
 from pullback.linalg.common import (
     ArrayLike,
@@ -27,7 +28,13 @@ from pullback.linalg.common import (
 from pullback.linalg.solvers import substitute
 
 _cholesky = rule_op("cholesky", 2)
-_LARGEST_UNSPLIT = 256
+_slope = rule_op(
+    "cholesky_slope", 2, 2
+)  # (l, x): the tangent of l if a has tangent x, or the adjoint of that
+_LARGEST_UNSPLIT = {
+    BackendKind.CPU: 96,
+    BackendKind.CUDA: 1024,
+}  # below this, more calls cost more than flops
 
 
 class FullPivLUResult(NamedTuple):
@@ -42,29 +49,38 @@ def _cholesky_value(a: Tensor, *, name: str) -> Tensor:
     return checked(lower, info != 0, name, "is not positive definite; add to its diagonal, or use eigh")
 
 
-@_cholesky.def_jvp
-def _cholesky_jvp(tangents: Tangents, lower: Tensor, a: Tensor, *, name: str) -> Tensor:
-    return _cholesky_tangent(lower, tangents[0])
-
-
-def _cholesky_tangent(lower: Tensor, da: Tensor) -> Tensor:
+def _cholesky_tangent(unsplit: int, lower: Tensor, da: Tensor) -> Tensor:
     """dl = l phi(inv(l) da inv(l)^H), where phi keeps the lower triangle and halves the diagonal.
 
     That takes 4 n^3 flops. Following the block factorization instead brings it towards 2 n^3 / 3.
     """
     n = lower.shape[-1]
-    if n <= _LARGEST_UNSPLIT:
+    if n <= unsplit:
         inner = substitute(lower, hermitian(da), lower=True)
         inner, side = substitute(lower, inner, lower=True, left=False, adjoint=True), offsets(da)
         return lower @ pb.where(side < 0, inner, pb.where(side == 0, 0.5 * inner.real, 0))
     h = n // 2
     l11, l21 = lower[..., :h, :h], lower[..., h:, :h]
-    d11 = _cholesky_tangent(l11, da[..., :h, :h])
+    d11 = _cholesky_tangent(unsplit, l11, da[..., :h, :h])
     d21 = substitute(l11, da[..., h:, :h] - l21 @ d11.mH, lower=True, left=False, adjoint=True)
     update = d21 @ l21.mH
-    d22 = _cholesky_tangent(lower[..., h:, h:], da[..., h:, h:] - update - update.mH)
+    d22 = _cholesky_tangent(unsplit, lower[..., h:, h:], da[..., h:, h:] - update - update.mH)
     top = pb.concat([d11, pb.zeros_like(d21.mT)], axis=-1)
     return pb.concat([top, pb.concat([d21, d22], axis=-1)], axis=-2)
+
+
+def _slope_value(unsplit: int, lower: Tensor, x: Tensor, *, adjoint: bool) -> Tensor:
+    push = partial(_cholesky_tangent, unsplit, lower)
+    result: Tensor = pb.vjp(push, pb.zeros_like(lower))[1](x)[0] if adjoint else push(x)
+    return result
+
+
+_cholesky.def_jvp(lambda tangents, lower, a, *, name: _slope(lower, tangents[0], adjoint=False))
+_slope.def_infer(lambda lower, x, *, adjoint: x)
+_slope.def_transpose(1)(lambda ct, lower, x, *, adjoint: _slope(lower, ct, adjoint=not adjoint))
+_slope.def_decomposition(partial(_slope_value, max(_LARGEST_UNSPLIT.values())))
+for _backend, _size in _LARGEST_UNSPLIT.items():
+    primitives.family.decompose(_slope, _backend, partial(_slope_value, _size))
 
 
 def _lu_tangent(packed: Tensor, da: Tensor) -> Tensor:

@@ -67,11 +67,12 @@ def test_factorizations_differentiate_their_independent_part(shape, exactly, dra
 
 
 def test_a_large_cholesky_derivative_matches_its_closed_form(draw, device):
-    x = draw(600, 600)
-    a = x @ x.conj().T / 600 + np.eye(600)
+    n = 301 if device == "cpu" else 1101  # large enough to be split into blocks
+    x = draw(n, 20)
+    a = x @ x.conj().T / n + np.eye(n)
     gradient = pb.grad(lambda a: pb.sum(pb.log(la.diagonal(la.cholesky(a + a.mH)).real)))(pb.asarray(a / 2))
     assert_close(gradient, np.linalg.inv(a))
-    check_grads(la.cholesky, [a[:260, :260]], order=1)
+    check_grads(la.cholesky, [a], order=1)
 
 
 def test_pinv_and_lstsq_are_exact_at_constant_rank(draw, device):

@@ -10,7 +10,7 @@ import numpy as np
 from pullback.arrays.manipulation import stack
 from pullback.arrays.promotion import ArrayLike, convert, created
 from pullback.core import dtypes as dt
-from pullback.core.devices import Device, resolve
+from pullback.core.devices import Device, following, resolve
 from pullback.core.eager import is_eager
 from pullback.core.engine import BackendKind
 from pullback.core.spec import MAX_RANK, Spec
@@ -112,14 +112,20 @@ def _on_cuda(obj: Any) -> bool:
 
 def unplaced(obj: ArrayLike, dtype: dt.DType | None = None, copy: bool | None = None) -> Tensor:
     """Host data as a tensor that has no device yet. A list of tensors is stacked where they are."""
+    kinds = _leaf_types([obj])
+    if any(hasattr(kind, "filled") and hasattr(kind, "mask") for kind in kinds):
+        raise DTypeError(
+            "asarray: a masked array would lose its mask; pass x.filled(value), or use x.mask in pb.where"
+        )
     if isinstance(obj, list | tuple):
         if copy is False:
             raise ArgumentError(f"asarray: a {type(obj).__name__} must be copied; leave out copy=False")
-        if any(issubclass(kind, Tensor) for kind in _leaf_types(obj)):
+        if any(issubclass(kind, Tensor) for kind in kinds):
             parts = [_part(x, dtype) for x in obj]
             if len({x.shape for x in parts}) > 1:
                 raise ShapeError(_RAGGED)
-            return stack(parts)
+            with following(parts):
+                return stack(parts)
     data = _host_array(obj, dtype)
     target = data.dtype.newbyteorder("=") if dtype is None else dtype
     shareable = data.dtype == target and data.flags.aligned
@@ -169,10 +175,6 @@ def _is_frozen(data: Any) -> bool:
 
 def _host_array(obj: Any, dtype: dt.DType | None) -> dt.Array:
     """`obj` as a NumPy array whose dtype is supported or, if `dtype` is given, converts to it."""
-    if hasattr(obj, "filled") and hasattr(obj, "mask"):
-        raise DTypeError(
-            "asarray: a masked array would lose its mask; pass x.filled(value), or use x.mask in pb.where"
-        )
     if hasattr(obj, "toarray"):
         raise DTypeError("asarray: tensors are dense; convert the sparse matrix with x.toarray()")
     try:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pullback.arrays.promotion import ArrayLike, as_shape, as_size, convert, created, operand, promote
+import pullback.arrays as xp
+from pullback.arrays.promotion import ArrayLike, as_shape, as_size, beside, convert, created, operand, promote
 from pullback.core import dtypes as dt
 from pullback.core.devices import Device, following, resolve
 from pullback.core.staging import is_staging
@@ -52,6 +53,13 @@ def made_on(device: Device | None, make: Callable[[], Tensor]) -> Tensor:
     return scalar.where(transfer(views.literal(True, dt.bool_), engine=engine), x, x)
 
 
+def _moved(x: ArrayLike, device: Device | None) -> ArrayLike:
+    """A value to make a tensor from, taken to `device` if it is on another."""
+    if isinstance(x, np.ndarray):
+        return xp.asarray(x, device=device)
+    return transfer(x, engine=resolve(device)) if device and isinstance(x, Tensor) and x.engine else x
+
+
 def full(
     shape: Any, fill_value: ArrayLike, dtype: dt.DTypeLike = None, *, device: Device | None = None
 ) -> Tensor:
@@ -63,11 +71,9 @@ def full(
         except (OverflowError, ValueError):
             raise OutOfRangeError(f"full: {fill_value} does not fit {np.dtype(dtype)}; widen dtype") from None
     else:
-        value = operand(fill_value).weakened(False)
-        value = value if dtype is None else convert(value, dt.as_dtype(dtype))
-    if value.engine and device is not None:
-        value = transfer(value, engine=resolve(device))
-    return made_on(device, lambda: views.broadcasted(value, sizes))
+        value = operand(_moved(fill_value, device)).weakened(False)
+    result = value.dtype if dtype is None else dt.as_dtype(dtype)
+    return made_on(device, lambda: views.broadcasted(convert(value, result), sizes))
 
 
 def zeros(shape: Any, dtype: dt.DTypeLike = None, *, device: Device | None = None) -> Tensor:
@@ -167,12 +173,10 @@ def linspace(
 ) -> Tensor:
     """`num` evenly spaced values along a new first axis. Derivatives flow to `start` and `stop`."""
     count = as_size("linspace", num)
-    ends = promote("linspace", start, stop)
+    ends = promote("linspace", _moved(start, device), _moved(stop, device))
     natural = ends[0].dtype if ends[0].dtype.kind in "fc" else dt.float64
     result = natural if dtype is None else dt.as_dtype(dtype)
     low, high = (convert(x, dt.as_dtype(np.promote_types(natural, dt.float64))) for x in ends)
-    if device is not None:
-        low, high = (transfer(x, engine=resolve(device)) if x.engine else x for x in (low, high))
     steps = max(1, count - bool(endpoint))
 
     def make() -> Tensor:
@@ -249,7 +253,7 @@ def meshgrid(*arrays: ArrayLike, indexing: str = "xy", sparse: bool = False) -> 
     """Coordinate tensors from coordinate vectors. `"xy"` swaps the first two axes of `"ij"`."""
     if indexing not in ("xy", "ij"):
         raise ArgumentError(f"meshgrid: indexing must be 'xy' or 'ij'; got {indexing!r}")
-    xs, axes = [operand(x) for x in arrays], list(range(len(arrays)))
+    xs, axes = [beside(x, *arrays) for x in arrays], list(range(len(arrays)))
     if any(x.ndim > 1 for x in xs):
         raise ShapeError(f"meshgrid: takes vectors; got {', '.join(str(x.spec) for x in xs)}. Use ravel")
     if indexing == "xy":

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, TypeAlias, TypeVar, overload
 
 import numpy as np
 
 import pullback.arrays as xp
 import pullback.tree as tree
-from pullback.arrays.promotion import ArrayLike, apply, common_dtype, convert, inexact, operand, promote
+from pullback.arrays.promotion import (
+    ArrayLike,
+    apply,
+    beside,
+    common_dtype,
+    convert,
+    inexact,
+    operand,
+    promote,
+)
 from pullback.core import dtypes as dt
+from pullback.core.eager import EAGER, cached_plan
+from pullback.core.state import state
 from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError, DTypeError, OutOfRangeError
 from pullback.ops import scalar, views
@@ -93,6 +104,8 @@ __all__ = [
 ]
 
 
+Unary: TypeAlias = Callable[[ArrayLike], Tensor]
+Binary: TypeAlias = Callable[[ArrayLike, ArrayLike], Tensor]
 F = TypeVar("F", bound=Callable[..., Tensor])
 
 
@@ -102,21 +115,28 @@ def _named(function: F, op: Elementwise, what: str) -> F:
     return function
 
 
-def _unary(op: Elementwise) -> Callable[[ArrayLike], Tensor]:
+def _unary(op: Elementwise) -> Unary:
+    dtypes = frozenset(op.dtypes)
+
     def function(x: ArrayLike, /) -> Tensor:
+        if isinstance(x, Tensor) and x.spec.dtype in dtypes:  # dispatching here saves half of a small op
+            trace = state.trace
+            if x.trace is trace is EAGER and (plan := cached_plan((op, state.engine, x.spec, x.engine))):
+                return Tensor(plan[0](x.data)[0], plan[1][0], plan[2])
+            return (x.trace if x.trace.level > trace.level else trace).process(op, (x,), {})  # type: ignore[no-any-return]
         return apply(op, x)
 
     return _named(function, op, "each element")
 
 
-def _binary(op: Elementwise) -> Callable[[ArrayLike, ArrayLike], Tensor]:
+def _binary(op: Elementwise) -> Binary:
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
         return apply(op, x1, x2)
 
     return _named(function, op, "each pair of elements")
 
 
-def _comparison(op: Elementwise) -> Callable[[ArrayLike, ArrayLike], Tensor]:
+def _comparison(op: Elementwise) -> Binary:
     """Like `_binary`, but exact for integers that no one dtype holds."""
 
     def function(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
@@ -140,7 +160,7 @@ def _comparison(op: Elementwise) -> Callable[[ArrayLike, ArrayLike], Tensor]:
     return _named(function, op, "each pair of elements")
 
 
-def _rounding(op: Elementwise) -> Callable[[ArrayLike], Tensor]:
+def _rounding(op: Elementwise) -> Unary:
     def function(x: ArrayLike, /) -> Tensor:
         x = operand(x)
         return apply(op, x) if x.dtype.kind in "fc" else x
@@ -148,67 +168,67 @@ def _rounding(op: Elementwise) -> Callable[[ArrayLike], Tensor]:
     return _named(function, op, "each element")
 
 
-floor = _rounding(scalar.floor)
-ceil = _rounding(scalar.ceil)
-trunc = _rounding(scalar.trunc)
-sqrt = _unary(scalar.sqrt)
-rsqrt = _unary(scalar.rsqrt)
-exp = _unary(scalar.exp)
-exp2 = _unary(scalar.exp2)
-expm1 = _unary(scalar.expm1)
-log = _unary(scalar.log)
-log2 = _unary(scalar.log2)
-log10 = _unary(scalar.log10)
-log1p = _unary(scalar.log1p)
-sin = _unary(scalar.sin)
-cos = _unary(scalar.cos)
-tan = _unary(scalar.tan)
-sinh = _unary(scalar.sinh)
-cosh = _unary(scalar.cosh)
-tanh = _unary(scalar.tanh)
-asin = _unary(scalar.asin)
-acos = _unary(scalar.acos)
-atan = _unary(scalar.atan)
-asinh = _unary(scalar.asinh)
-acosh = _unary(scalar.acosh)
-atanh = _unary(scalar.atanh)
-abs = _unary(scalar.abs)
-sign = _unary(scalar.sign)
-square = _unary(scalar.square)
-isnan = _unary(scalar.isnan)
-isinf = _unary(scalar.isinf)
-isfinite = _unary(scalar.isfinite)
-signbit = _unary(scalar.signbit)
-bitwise_invert = _unary(scalar.bitwise_invert)
-add = _binary(scalar.add)
-multiply = _binary(scalar.multiply)
-remainder = _binary(scalar.remainder)
-fmod = _binary(scalar.fmod)
-floor_divide = _binary(scalar.floor_divide)
-maximum = _binary(scalar.maximum)
-minimum = _binary(scalar.minimum)
-hypot = _binary(scalar.hypot)
-copysign = _binary(scalar.copysign)
-nextafter = _binary(scalar.nextafter)
-logaddexp = _binary(scalar.logaddexp)
-atan2 = _binary(scalar.atan2)
-equal = _comparison(scalar.equal)
-not_equal = _comparison(scalar.not_equal)
-less = _comparison(scalar.less)
-less_equal = _comparison(scalar.less_equal)
-bitwise_and = _binary(scalar.bitwise_and)
-bitwise_or = _binary(scalar.bitwise_or)
-bitwise_xor = _binary(scalar.bitwise_xor)
-bitwise_left_shift = _binary(scalar.bitwise_left_shift)
-bitwise_right_shift = _binary(scalar.bitwise_right_shift)
-complex = _binary(scalar.complex)
+floor: Unary = _rounding(scalar.floor)
+ceil: Unary = _rounding(scalar.ceil)
+trunc: Unary = _rounding(scalar.trunc)
+sqrt: Unary = _unary(scalar.sqrt)
+rsqrt: Unary = _unary(scalar.rsqrt)
+exp: Unary = _unary(scalar.exp)
+exp2: Unary = _unary(scalar.exp2)
+expm1: Unary = _unary(scalar.expm1)
+log: Unary = _unary(scalar.log)
+log2: Unary = _unary(scalar.log2)
+log10: Unary = _unary(scalar.log10)
+log1p: Unary = _unary(scalar.log1p)
+sin: Unary = _unary(scalar.sin)
+cos: Unary = _unary(scalar.cos)
+tan: Unary = _unary(scalar.tan)
+sinh: Unary = _unary(scalar.sinh)
+cosh: Unary = _unary(scalar.cosh)
+tanh: Unary = _unary(scalar.tanh)
+asin: Unary = _unary(scalar.asin)
+acos: Unary = _unary(scalar.acos)
+atan: Unary = _unary(scalar.atan)
+asinh: Unary = _unary(scalar.asinh)
+acosh: Unary = _unary(scalar.acosh)
+atanh: Unary = _unary(scalar.atanh)
+abs: Unary = _unary(scalar.abs)
+sign: Unary = _unary(scalar.sign)
+square: Unary = _unary(scalar.square)
+isnan: Unary = _unary(scalar.isnan)
+isinf: Unary = _unary(scalar.isinf)
+isfinite: Unary = _unary(scalar.isfinite)
+signbit: Unary = _unary(scalar.signbit)
+bitwise_invert: Unary = _unary(scalar.bitwise_invert)
+add: Binary = _binary(scalar.add)
+multiply: Binary = _binary(scalar.multiply)
+remainder: Binary = _binary(scalar.remainder)
+fmod: Binary = _binary(scalar.fmod)
+floor_divide: Binary = _binary(scalar.floor_divide)
+maximum: Binary = _binary(scalar.maximum)
+minimum: Binary = _binary(scalar.minimum)
+hypot: Binary = _binary(scalar.hypot)
+copysign: Binary = _binary(scalar.copysign)
+nextafter: Binary = _binary(scalar.nextafter)
+logaddexp: Binary = _binary(scalar.logaddexp)
+atan2: Binary = _binary(scalar.atan2)
+equal: Binary = _comparison(scalar.equal)
+not_equal: Binary = _comparison(scalar.not_equal)
+less: Binary = _comparison(scalar.less)
+less_equal: Binary = _comparison(scalar.less_equal)
+bitwise_and: Binary = _binary(scalar.bitwise_and)
+bitwise_or: Binary = _binary(scalar.bitwise_or)
+bitwise_xor: Binary = _binary(scalar.bitwise_xor)
+bitwise_left_shift: Binary = _binary(scalar.bitwise_left_shift)
+bitwise_right_shift: Binary = _binary(scalar.bitwise_right_shift)
+complex: Binary = _binary(scalar.complex)
 
 
 def divide(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """`x1 / x2`. Integers give float64."""
     if isinstance(x1, Tensor) and x1.spec.dtype.kind in "fc":
         return apply(scalar.divide, x1, x2)
-    parts = [x if type(x) in dt.OF_PYTHON else operand(x) for x in (x1, x2)]
+    parts = [x if type(x) in dt.OF_PYTHON else beside(x, x1, x2) for x in (x1, x2)]
     if common_dtype(parts).kind not in "fc":
         parts = [convert(x, dt.float64) if isinstance(x, Tensor) else float(x) for x in parts]
     return apply(scalar.divide, *parts)
@@ -263,23 +283,23 @@ def greater_equal(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     return less_equal(x2, x1)
 
 
-def _truth(x: ArrayLike) -> Tensor:
-    return convert(operand(x), dt.bool_)
+def _truth(x: ArrayLike, *others: ArrayLike) -> Tensor:
+    return convert(beside(x, *others) if isinstance(x, list | tuple) else operand(x), dt.bool_)
 
 
 def logical_and(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """Whether neither element is zero."""
-    return _truth(x1) & _truth(x2)
+    return _truth(x1, x2) & _truth(x2, x1)
 
 
 def logical_or(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """Whether either element is not zero."""
-    return _truth(x1) | _truth(x2)
+    return _truth(x1, x2) | _truth(x2, x1)
 
 
 def logical_xor(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """Whether just one of the elements is zero."""
-    return _truth(x1) ^ _truth(x2)
+    return _truth(x1, x2) ^ _truth(x2, x1)
 
 
 def logical_not(x: ArrayLike, /) -> Tensor:
@@ -339,12 +359,16 @@ def where(condition: ArrayLike, x1: ArrayLike = None, x2: ArrayLike = None, /) -
         return xp.nonzero(condition)
     if x1 is None or x2 is None:
         raise ArgumentError("where: pass both x1 and x2, or neither")
-    return scalar.where(_truth(condition), *promote("where", x1, x2))
+    if isinstance(x1, list | tuple) or isinstance(x2, list | tuple):
+        x1, x2 = (x if type(x) in dt.OF_PYTHON else beside(x, condition, x1, x2) for x in (x1, x2))
+    return scalar.where(_truth(condition, x1, x2), *promote("where", x1, x2))
 
 
 def stop_gradient(x: Any) -> Any:
     """The same pytree of values, with no derivative."""
-    return tree.map(lambda leaf: scalar.stop_gradient(leaf) if isinstance(leaf, Tensor) else leaf, x)
+    return tree.map(
+        lambda leaf: scalar.stop_gradient(leaf).weakened(leaf.weak) if isinstance(leaf, Tensor) else leaf, x
+    )
 
 
 def multiply_tangent(tangent: Tensor, partial: ArrayLike) -> Tensor:

@@ -76,6 +76,8 @@ def round(x: ArrayLike, /, decimals: int = 0) -> Tensor:
         return x if decimals >= 0 else round(inexact(x), decimals).astype(x.dtype)
     if not decimals:
         return rint(x)
+    if abs(decimals) > math.log10(np.finfo(x.dtype).max):
+        return x.detach() if decimals > 0 else rint(0 * x)
     scale = 10.0 ** abs(decimals)
 
     def rounded(part: Tensor) -> Tensor:

@@ -9,7 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from pullback.arrays.promotion import ArrayLike, Axes, as_axes, as_axis, as_shape, as_size, operand, promote
+from pullback.arrays.promotion import (
+    ArrayLike,
+    Axes,
+    as_axes,
+    as_axis,
+    as_shape,
+    as_size,
+    beside,
+    operand,
+    promote,
+)
 from pullback.core import spec
 from pullback.core.spec import Shape
 from pullback.core.tensor import Tensor
@@ -93,8 +103,9 @@ def ravel(x: ArrayLike, /, order: str = "C") -> Tensor:
 def expand_dims(x: ArrayLike, /, axis: Axes = 0) -> Tensor:
     """`x` with new axes of size 1 at the given places of the result."""
     x = operand(x)
-    rank = x.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
-    new, sizes = as_axes("expand_dims", axis, rank), iter(x.shape)
+    places = as_shape("expand_dims", axis)
+    rank = x.ndim + len(places)
+    new, sizes = as_axes("expand_dims", places, rank), iter(x.shape)
     return views.reshaped(x, [1 if i in new else next(sizes) for i in range(rank)])
 
 
@@ -171,7 +182,7 @@ def broadcast_to(x: ArrayLike, /, shape: Any) -> Tensor:
 
 def broadcast_arrays(*arrays: ArrayLike) -> list[Tensor]:
     """The tensors, broadcast to one shape."""
-    xs = [operand(x) for x in arrays]
+    xs = [beside(x, *arrays) for x in arrays]
     common = spec.broadcast_shapes("broadcast_arrays", *(x.shape for x in xs))
     return [views.broadcasted(x, common) for x in xs]
 
@@ -235,7 +246,9 @@ def roll(x: ArrayLike, /, shift: Any, axis: Axes = None) -> Tensor:
 def _parts(name: str, arrays: Iterable[ArrayLike]) -> list[Tensor]:
     if not (parts := list(arrays)):
         raise ShapeError(f"{name}: needs at least one tensor")
-    return promote(name, *parts)
+    xs = promote(name, *parts)
+    placed = next((x for x in xs if x.engine), None)
+    return [x if x.engine else beside(x, placed) for x in xs]
 
 
 def concat(arrays: Iterable[ArrayLike], /, axis: int | None = 0) -> Tensor:

@@ -38,6 +38,13 @@ def operand(x: ArrayLike) -> Tensor:
     return xp.asarray(x, device="cpu" if isinstance(x, np.ndarray) else None)
 
 
+def beside(x: ArrayLike, *others: object) -> Tensor:
+    """`operand(x)`, on the device of `others` if it has none. An op on it alone would go to the default one."""
+    y = operand(x)
+    engine = next((other.engine for other in others if isinstance(other, Tensor) and other.engine), None)
+    return place(y, engine) if engine else y
+
+
 def inexact(x: ArrayLike, dtype: dt.DTypeLike = None) -> Tensor:
     """`x` as a floating or complex tensor, of the precision of `dtype`. Integers give float64."""
     x = operand(x)
@@ -81,9 +88,13 @@ def common_dtype(values: Sequence[Tensor | complex]) -> dt.DType:
     )
 
 
+def _array(x: ArrayLike, others: Sequence[ArrayLike]) -> Tensor:
+    return beside(x, *others) if isinstance(x, list | tuple | range) else operand(x)
+
+
 def promote(name: str, *values: ArrayLike, dtypes: Sequence[dt.DType] = dt.ALL) -> list[Tensor]:
     """`values` as tensors of one dtype: their common one, or the first of `dtypes` that holds it."""
-    parts = [x if isinstance(x, Tensor) or type(x) in dt.OF_PYTHON else operand(x) for x in values]
+    parts = [x if isinstance(x, Tensor) or type(x) in dt.OF_PYTHON else _array(x, values) for x in values]
     common = common_dtype(parts)
     dtype = common if common in dtypes else next((d for d in dtypes if np.can_cast(common, d)), None)
     if dtype is None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pullback.arrays import elementwise as ew
 from pullback.arrays.creation import full_like
-from pullback.arrays.promotion import ArrayLike, Axes, as_axes, convert, inexact, operand
+from pullback.arrays.promotion import ArrayLike, Axes, as_axes, beside, convert, inexact, operand
 from pullback.core import dtypes as dt
 from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError
@@ -46,10 +46,10 @@ def _reduce(
 ) -> Tensor:
     axes = tuple(sorted(as_axes(op.name, axis, x.spec.ndim)))
     if where is not None:
-        x = ew.where(views.broadcasted(operand(where), x.shape), x, identity)
+        x = ew.where(views.broadcasted(beside(where, x), x.shape), x, identity)
     if identity is not None and not x.size:
         return full_like(x, identity, shape=(kept if keepdims else dropped)(x.shape, axes))
-    return op(x, axes=axes, keepdims=bool(keepdims)) if axes else x
+    return op(x, axes=axes, keepdims=bool(keepdims)) if axes else x.weakened(False)
 
 
 _WIDENED = {"b": dt.int64, "i": dt.int64, "u": dt.uint64}
@@ -151,7 +151,7 @@ def allclose(
 
 def array_equal(a: ArrayLike, b: ArrayLike, equal_nan: bool = False) -> Tensor:
     """Whether shapes and elements are equal, as a 0-d tensor."""
-    a, b = operand(a), operand(b)
+    a, b = beside(a, b), beside(b, a)
     if a.shape != b.shape:
         return full_like(a, False, dt.bool_, shape=())
     return all((a == b) | ((a != a) & (b != b)) if equal_nan else a == b)
@@ -166,7 +166,7 @@ def _count(name: str, x: Tensor, axis: Axes, keepdims: bool, where: ArrayLike) -
     """How many elements each result is made from: an int, or with a mask a tensor."""
     if where is None:
         return math.prod([x.shape[a] for a in as_axes(name, axis, x.ndim)])
-    mask = views.broadcasted(operand(where), x.shape)
+    mask = views.broadcasted(beside(where, x), x.shape)
     return convert(sum(convert(mask, dt.bool_), axis, keepdims=keepdims), dt.real_of(x.dtype))
 
 
@@ -191,7 +191,7 @@ def average(
     """The mean with `weights`, which have the shape of `x` or of its `axis`."""
     if weights is None:
         return mean(x, axis, keepdims=keepdims)
-    x, w = inexact(x), operand(weights)
+    x, w = inexact(x), beside(weights, x)
     if w.shape != x.shape:
         axes = as_axes("average", axis, x.ndim)
         if w.shape != tuple(x.shape[a] for a in axes):
@@ -203,7 +203,8 @@ def average(
 
 def _deviations(x: Tensor, axis: Axes, where: ArrayLike) -> Tensor:
     """`x` less its mean. The first mean is off by a rounding of `x`, which may dwarf the spread."""
-    x = x - mean(x.detach(), axis, keepdims=True, where=where)
+    room = 2.0 ** x.size.bit_length()  # for the sum not to overflow
+    x = x - mean(x.detach() * (1 / room), axis, keepdims=True, where=where) * room
     x = x - mean(x, axis, keepdims=True, where=where)
     return x if where is None else ew.where(where, x, 0)
 

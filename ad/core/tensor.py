@@ -132,7 +132,7 @@ class Tensor:
 
     def _read(self, use: str) -> Array:
         x = self.concrete(use)
-        return x.engine.download(x.data, x.spec) if x.engine else x.data  # type: ignore[no-any-return]
+        return x.engine.download(x.data, x.spec) if x.engine else x.data
 
     def _scalar(self, use: str) -> Any:
         if self.size != 1:
@@ -244,7 +244,7 @@ class Tensor:
 
     def detach(self) -> Tensor:
         """The same values, with no derivative."""
-        return xp.stop_gradient(self)
+        return xp.stop_gradient(self)  # type: ignore[no-any-return]
 
     # Operators and methods, each a function of `pullback.arrays`
 

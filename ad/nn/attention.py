@@ -6,7 +6,7 @@ import functools
 import math
 
 import pullback.arrays as xp
-from pullback.arrays.promotion import ArrayLike, operand, promote
+from pullback.arrays.promotion import ArrayLike, beside, promote
 from pullback.core.dtypes import FLOAT
 from pullback.core.tensor import Tensor
 from pullback.errors import DTypeError, ShapeError
@@ -48,7 +48,7 @@ def dot_product_attention(
     *batch, targets, heads, depth = q.shape
     sources, groups = k.shape[-3:-1]
     target, source = xp.arange(targets, device=q.engine)[:, None], xp.arange(sources, device=q.engine)
-    masks = [] if mask is None else [operand(mask)]
+    masks = [] if mask is None else [beside(mask, q)]
     if masks and masks[0].dtype.kind != "b":
         raise DTypeError(f"dot_product_attention: mask must be bool; pass the {masks[0].dtype} one as bias")
     if is_causal:
@@ -58,7 +58,7 @@ def dot_product_attention(
         masks.append((source >= target - before) & (source <= target + after))
     for position, lengths in ((target, query_seq_lengths), (source, key_value_seq_lengths)):
         if lengths is not None:
-            masks.append(position < operand(lengths)[..., None, None, None])
+            masks.append(position < beside(lengths, q)[..., None, None, None])
 
     def labels(*terms: str) -> list[list[object]]:
         return [[*range(len(batch)), *term] for term in terms]
@@ -67,7 +67,7 @@ def dot_product_attention(
     logits = contract(grouped, k, labels("tghd", "sgd", "ghts"))
     scores = xp.reshape(logits, (*batch, heads, targets, sources))
     scores = scores * (1 / math.sqrt(depth or 1) if scale is None else scale)
-    scores = scores if bias is None else (scores + xp.broadcast_to(bias, scores.shape))
+    scores = scores if bias is None else (scores + xp.broadcast_to(beside(bias, q), scores.shape))
     allowed = xp.broadcast_to(functools.reduce(xp.logical_and, masks), scores.shape) if masks else None
     weights = xp.reshape(softmax(scores, -1, allowed).astype(v.dtype), logits.shape)
     mixed = contract(weights, v, labels("ghts", "sgd", "tghd"))

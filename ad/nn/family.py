@@ -10,7 +10,7 @@ family = Family("nn")
 
 def real_float(name: str, x: ArrayLike) -> Tensor:
     """`x` as a real floating tensor. Integers give float64."""
-    x = inexact(x)
-    if x.dtype.kind == "c":
-        raise DTypeError(f"{name} is defined for real numbers; got {x.dtype}. Pass x.real or abs(x)")
-    return x
+    y = inexact(x)
+    if y.dtype.kind == "c":
+        raise DTypeError(f"{name} is defined for real numbers; got {y.dtype}. Pass x.real or abs(x)")
+    return y

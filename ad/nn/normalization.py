@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 import pullback.arrays as xp
-from pullback.arrays.promotion import ArrayLike, Axes, as_axes, as_axis, operand
+from pullback.arrays.promotion import ArrayLike, Axes, as_axes, as_axis, beside
 from pullback.core.dtypes import FLOAT
 from pullback.core.spec import Shape
 from pullback.core.tensor import Tensor
@@ -37,7 +37,7 @@ def _standardized(x: Tensor, axes: Shape, eps: ArrayLike, where: ArrayLike = Non
 def _along(name: str, values: ArrayLike, x: Tensor, axes: Shape) -> Tensor:
     """`values`, which lie along `axes` of `x` or broadcast to it already, ready to broadcast."""
     if not isinstance(values, int | float):
-        values = operand(values)
+        values = beside(values, x)
         if values.shape == tuple(x.shape[axis] for axis in sorted(axes)):
             return xp.reshape(
                 values, [n if i in axes else 1 for i, n in enumerate(x.shape)][min(axes, default=0) :]

@@ -7,7 +7,17 @@ from typing import Any
 
 import pullback.arrays as xp
 from pullback.arrays.elementwise import multiply_tangent as weighted  # no weight, no term: not even infinity
-from pullback.arrays.promotion import ArrayLike, Axes, as_axes, as_axis, as_size, inexact, operand, promote
+from pullback.arrays.promotion import (
+    ArrayLike,
+    Axes,
+    as_axes,
+    as_axis,
+    as_size,
+    beside,
+    inexact,
+    operand,
+    promote,
+)
 from pullback.core import dtypes as dt
 from pullback.core.failure import Failure
 from pullback.core.tensor import Tensor
@@ -56,8 +66,8 @@ def log_softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike = None) -> Tenso
     """`log(softmax(x))`, which is `-inf` at masked elements."""
     x = _masked(real_float("log_softmax", x), where)
     axes = as_axes("log_softmax", axis, x.ndim)
-    x = x - _peak(x, axes)
-    return x - xp.log(_total(xp.exp(x), axes))
+    shifted: Tensor = x - _peak(x, axes)
+    return shifted - xp.log(_total(xp.exp(shifted), axes))
 
 
 @family.composite(dt.INEXACT)
@@ -112,7 +122,7 @@ def cross_entropy(logits: ArrayLike, labels: ArrayLike, *, axis: int = -1, where
 
     `labels` are probabilities, shaped as `logits`, or integer classes, which lack `axis`.
     """
-    logits, labels = real_float("cross_entropy", logits), operand(labels)
+    logits, labels = real_float("cross_entropy", logits), beside(labels, logits)
     axis = as_axis("cross_entropy", axis, logits.ndim)
     count, examples = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
     classes = labels.dtype.kind in "iu" and labels.shape == examples
@@ -132,6 +142,7 @@ def cross_entropy(logits: ArrayLike, labels: ArrayLike, *, axis: int = -1, where
 @family.composite(dt.FLOAT)
 def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Tensor:
     """For each element, `-labels * log(p) - (1 - labels) * log(1 - p)`, with `p = sigmoid(logits)`."""
-    x, labels = real_float("binary_cross_entropy", logits), operand(labels)
-    p = labels if labels.dtype.kind == "f" and not labels.weak else labels.astype(x.dtype)
+    strong = hasattr(labels, "dtype") and not getattr(labels, "weak", False)
+    x, labels = real_float("binary_cross_entropy", logits), beside(labels, logits)
+    p = labels if labels.dtype.kind == "f" and strong else labels.astype(x.dtype)
     return weighted(softplus(-x), p) + weighted(softplus(x), 1 - p)

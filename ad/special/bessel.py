@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import pullback.arrays as xp
+from pullback.arrays.elementwise import Unary
 from pullback.core.dtypes import float32
 from pullback.core.tensor import Tensor
 from pullback.special.family import declare, polynomial
@@ -52,7 +53,7 @@ def _i1e_slope(y: Tensor, x: Tensor) -> Tensor:
 i0 = declare(
     "i0", "The modified Bessel function of order 0.", partials=[lambda y, x: i1(x)], cuda="cyl_bessel_i0({0})"
 )
-i1 = declare(
+i1: Unary = declare(
     "i1",
     "The modified Bessel function of order 1.",
     partials=[lambda y, x: i0(x) - xp.where(xp.isinf(y), 0, _i1_over_x(y, x, scaled=False))],

@@ -12,7 +12,7 @@ from pullback.core.dtypes import FLOAT, Array, float64
 from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError
 from pullback.nn.family import real_float
-from pullback.ops.elementwise import elementwise
+from pullback.ops.elementwise import Elementwise, elementwise
 from pullback.special.family import declare, family, polynomial
 
 __all__ = ["digamma", "gamma", "gammaln", "polygamma", "psi"]
@@ -70,7 +70,7 @@ def _scipy(x: Array, *, n: int) -> Array:
     return y
 
 
-_polygamma = family.add(
+_polygamma: Elementwise = family.add(
     elementwise(
         "special.polygamma",
         dtypes=FLOAT,

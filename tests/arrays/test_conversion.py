@@ -81,6 +81,7 @@ def test_lists_of_tensors_keep_derivatives_and_devices(device):
         (2**70, TypeError, "64 bits"),
         (["1.5"], TypeError, "strings"),
         (np.ma.array([1, 2], mask=[0, 1]), TypeError, "masked.*filled"),
+        ([np.ma.array([1, 2], mask=[0, 1])], TypeError, "masked"),
         (np.ones(2, np.float16), TypeError, "float16.*dtype=pb.float32"),
         (np.ones(2, "datetime64[s]"), TypeError, "not numeric"),
         (scipy.sparse.eye_array(2), TypeError, "toarray"),

@@ -136,7 +136,8 @@ def test_expression_matches_numpy(call, device):
 def test_values_that_numpy_gets_wrong(device):
     assert pb.arange(2**64 - 3, 2**64, dtype=pb.uint64).tolist() == [2**64 - 3, 2**64 - 2, 2**64 - 1]
     assert pb.linspace(-1.5e308, 1.5e308, 3).tolist() == [-1.5e308, 0, 1.5e308]
-    assert pb.round(pb.asarray([1e307]), 5).tolist() == [1e307]
+    assert pb.round(pb.asarray([1e307]), 5).tolist() == pb.round(pb.asarray([1e307]), 400).tolist() == [1e307]
+    assert pb.std(pb.asarray([1e308, 1.5e308])).item() == pytest.approx(2.5e307)
 
 
 def test_promotion_is_numpys():
@@ -190,6 +191,35 @@ def test_creation_follows_the_device(create, device):
         assert (
             pb.zeros_like(x).device == pb.tril(x[None, None]).device == pb.linspace(x, 2, 3).device == device
         )
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "x + [1, 2]",
+        "[1, 2] / x.astype(int)",
+        "pb.stack([x[0], 1])",
+        "pb.hstack([0.5, x, [1]])",
+        "pb.asarray([x, [0, 1]])",
+        "pb.where([1, 0], x, [5, 6])",
+        "pb.where(x > 0, [1, 2], [0.5, 1])",
+        "pb.logical_or([1, 0], x)",
+        "pb.broadcast_arrays(1, x)[0]",
+        "pb.meshgrid([1, 2, 3], x)[0]",
+        "pb.linspace([0, 1], x, 3)",
+        "pb.full_like(x, [1, 2])",
+        "pb.var(x, where=[True, True]) + pb.average(x, weights=[1, 3]) + pb.max(x, initial=0) + x[:0].sum()",
+        "pb.sinc(pb.diag(x)) + pb.tril(x) + pb.allclose(x, [1, 2]) + pb.array_equal([1, 2], x)",
+        "pb.nn.layer_norm(x, [1, 2]) + pb.nn.cross_entropy(x, 1) + pb.nn.logsumexp(x, b=2)",
+        "pb.nn.dot_product_attention(*[x[:, None, None]] * 3, bias=1.0, mask=[True, False], is_causal=True)",
+    ],
+)
+def test_numbers_and_lists_go_with_tensors_of_any_device(call, device):
+    x = pb.asarray([1, 2], pb.float32)
+    with pb.default_device("cpu"):
+        got, want = (eval(call, {"pb": pb, "x": y}) for y in (x, x.to_device("cpu")))
+    assert got.device == device
+    assert_close(got, want)
 
 
 @pytest.mark.gpu

@@ -150,6 +150,12 @@ def test_masks_and_given_statistics(device):
     assert_close(running, (a - a[:, :1]) / np.sqrt(a[:, 1:2] ** 2 + 0.5))
 
 
+def test_a_traced_python_number_does_not_widen_the_result():
+    x = pb.ones((2, 3), pb.float32)
+    for f in (nn.leaky_relu, nn.celu, nn.squareplus, nn.layer_norm, lambda x, eps: nn.rms_norm(x, eps=eps)):
+        assert pb.jit(f)(x, 0.5).dtype == pb.float32
+
+
 def test_attention_lengths_and_windows(device):
     q = np.random.default_rng(0).standard_normal((2, 4, 1, 3))
     lengths, t, s = np.array([4, 2]), np.arange(4)[:, None], np.arange(4)

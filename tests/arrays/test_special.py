@@ -76,9 +76,11 @@ def test_values_match_scipy(name, dtype, device):
         [cuda_expansion(name)] if name in ("i0e", "i1e", "log_ndtr") else []
     )
     steep = 1 + np.nan_to_num(np.minimum(abs(x), 30)) ** 2 * (name in ("ndtr", "log_ndtr", "erfc", "erfcx"))
+    limits = np.finfo(dtype)
+    floor = 2 * limits.eps if name == "digamma" else limits.tiny  # -0.5 is beside one of its roots
     for function in functions:
         got = to_numpy(function(pb.asarray(x)))
-        close = np.isclose(got, want, 16 * np.finfo(dtype).eps * steep, np.finfo(dtype).tiny, equal_nan=True)
+        close = np.isclose(got, want, 16 * limits.eps * steep, floor, equal_nan=True)
         assert close.all(), list(zip(x[~close], got[~close], want[~close]))
 
 

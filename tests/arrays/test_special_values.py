@@ -44,6 +44,11 @@ COMPLEX_UNARY = [
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1, -1, 2, -3, np.inf, -np.inf, np.nan]
 
 
+@pytest.fixture(autouse=True)
+def generated_code(monkeypatch):
+    monkeypatch.setenv("PULLBACK_CPU_COMPILE", "always")
+
+
 def ways(name):
     """The function as users call it, and as a compiled program."""
     return getattr(pb, name), pb.jit(getattr(pb, name))
@@ -73,7 +78,8 @@ def assert_identical(got, want, inputs, signs=True):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_real_functions(dtype, device):
     limits = np.finfo(dtype)
-    x = np.array([*SPECIAL, 2.5, limits.max, -limits.max, limits.tiny, -limits.smallest_subnormal * 8], dtype)
+    huge = 0.99 * limits.max  # beyond this, one rounding error is an overflow
+    x = np.array([*SPECIAL, 2.5, huge, -huge, limits.tiny, -limits.smallest_subnormal * 8], dtype)
     a, b = (values.ravel() for values in np.meshgrid(x, x))
     for names, arrays in ((REAL_UNARY, [x]), (REAL_BINARY, [a, b])):
 

@@ -208,16 +208,19 @@ def _while_jvp(
 
 
 @while_op.def_vjp
-def _while_vjp(active: Mask, *operands: Tensor, **programs: Program) -> tuple[Sequence[Tensor], Any]:
+def _while_vjp(active: Mask, *operands: Tensor, test: Program, body: Program) -> tuple[Sequence[Tensor], Any]:
+    carry = slice(len(operands) - len(body.outputs), len(operands))
+
     def pull(cotangents: Tangents) -> Tangents:
-        if all(ct is None for ct in cotangents):
+        live = bodies.settled(tuple(active), carry, lambda mask: jvp_program(body, mask)[1])[carry]
+        if all(ct is None for ct in chosen(cotangents, live)):
             return [None] * len(operands)
         raise MissingRuleError(
             "while_loop has no reverse-mode derivative, since its number of steps is not known in advance "
             "(nor has fori_loop with traced bounds); use scan, fixed_point or forward mode"
         )
 
-    return bodies.bind(while_op, operands, **programs), pull
+    return bodies.bind(while_op, operands, test=test, body=body), pull
 
 
 @while_op.def_batch

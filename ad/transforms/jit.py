@@ -14,7 +14,7 @@ import numpy as np
 import pullback.tree as tree
 from pullback.core.caching import BoundedCache, exact_key
 from pullback.core.devices import Device, common_engine, following, resolve
-from pullback.core.eager import is_eager
+from pullback.core.eager import EAGER, is_eager
 from pullback.core.engine import Engine, Executable
 from pullback.core.primitive import Unbatched
 from pullback.core.program import Program
@@ -22,12 +22,13 @@ from pullback.core.spec import Spec
 from pullback.core.staging import stage
 from pullback.core.state import setting, state
 from pullback.core.tensor import Tensor, Tracer
-from pullback.errors import DeviceError, DTypeError
+from pullback.errors import DeviceError, DTypeError, MissingRuleError
 from pullback.ops.call import call
 from pullback.ops.transfer import transfer
 from pullback.transforms import boundary
 from pullback.transforms.linear import Tangents
 from pullback.transforms.programs import Mask, batch_program, chosen, jvp_program, spread, vjp_programs
+from pullback.transforms.reverse import vjp_flat
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -44,7 +45,11 @@ def _jvp(tangents: Tangents, *inputs: Tensor, program: Program) -> tuple[Sequenc
 
 @call.def_vjp
 def _vjp(active: Mask, *inputs: Tensor, program: Program) -> tuple[Sequence[Tensor], Callable[..., Tangents]]:
-    split = vjp_programs(program, active)
+    try:
+        split = vjp_programs(program, active)
+    except MissingRuleError:  # op by op, that is raised only if a cotangent reaches the op that lacks a rule
+        ys, recording = vjp_flat(program.evaluate, inputs, active)
+        return ys, recording.pull
     results = call(*inputs, program=split.forward)
     values, specs = (*inputs, *results), chosen(program.output_specs, split.live)
     saved = [values[i] for i in split.saved]
@@ -87,6 +92,20 @@ class FunctionProgram(Program):
         self.arguments, self.numbers = arguments, _numbers_in(arguments)
 
 
+def _plain(args: Sequence[Any]) -> tuple[tuple[Any, ...] | None, list[Any]]:
+    """Each argument's spec and engine, and its data, if all are plain tensors and nothing is being staged.
+
+    Such calls skip pytrees, which take longer than a small program does.
+    """
+    key, data = [], []
+    for x in args:
+        if type(x) is not Tensor or x.engine is None:
+            return None, data
+        key += x.spec, x.engine
+        data.append(x.data)
+    return tuple(key) if state.trace is EAGER else None, data
+
+
 class Prepared:
     """A program compiled for one device."""
 
@@ -108,7 +127,9 @@ class Prepared:
         outputs = self._executable.run(*data)
         if self._is_leaf:
             return Tensor(outputs[0], self._specs[0], self.device)
-        return self.program.results.unflatten(map(Tensor, outputs, self._specs, itertools.repeat(self.device)))
+        return self.program.results.unflatten(
+            map(Tensor, outputs, self._specs, itertools.repeat(self.device))
+        )
 
     @functools.cached_property
     def _executable(self) -> Executable:
@@ -143,6 +164,9 @@ class Prepared:
 
     def run(self, *args: Any) -> Any:
         """Call the program on arguments like those that it was made from."""
+        key, data = _plain(args)
+        if key == self._key and key is not None and self._held is not None:
+            return self._direct(self._held + data)
         return self._apply(self._checked(args))
 
     def explain(self) -> str:
@@ -224,11 +248,15 @@ def jit(fun: Any = None, *, static_argnums: Numbers = None, static_argnames: Nam
         return functools.partial(jit, static_argnums=static_argnums, static_argnames=static_argnames)
     numbers, names = _static_arguments(fun, static_argnums, static_argnames)
     cache: BoundedCache[Hashable, Prepared] = BoundedCache(512)
+    by_plain: BoundedCache[Hashable, Any] = BoundedCache(512)
 
     @functools.wraps(fun)
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if state.debug:
             return fun(*tree.map(_array_as_tensor, args), **tree.map(_array_as_tensor, kwargs))
+        plain, data = (None, []) if kwargs or numbers else _plain(args)
+        if plain and (known := by_plain.get(plain)):
+            return known._direct(known._held + data)
         static: dict[Any, Any] = {}
         if numbers or names:
             static = {i: x for i, x in enumerate(args) if i in numbers or i - len(args) in numbers}
@@ -264,6 +292,8 @@ def jit(fun: Any = None, *, static_argnums: Numbers = None, static_argnames: Nam
             prepared = Prepared(program, common_engine("jit", leaves + program.closure) or resolve())
             if not any(isinstance(x, Tracer) for x in program.closure):
                 cache.put(key, prepared)
+        if plain and prepared._held is not None:
+            by_plain.put(plain, prepared)
         return prepared._apply(leaves)
 
     return compiled

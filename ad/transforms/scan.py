@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import pullback.arrays as xp
 import pullback.tree as tree
+from pullback.arrays.promotion import as_shape
 from pullback.core.devices import following
 from pullback.core.primitive import Unbatched
 from pullback.core.program import Atom, Literal, Program, Var
@@ -180,7 +180,7 @@ def scan(
     with following(tree.leaves((init, xs))):
         leaves, inputs = boundary.flatten("scan", xs)
         lengths = {x.shape[0] if x.ndim else -1 for x in leaves}
-        lengths |= set() if length is None else {operator.index(length)}
+        lengths |= set() if length is None else set(as_shape("scan: length", (length,)))
         if len(lengths) != 1 or min(lengths) < 0:
             raise ShapeError(
                 "scan: the leaves of xs need first axes of one size, which is length if that is given; got "

@@ -145,6 +145,7 @@ def test_loops_follow_the_device_of_what_they_capture(device):
     [
         (lambda: pb.scan(lambda c, x: (c, x), 0.0), "length"),
         (lambda: pb.scan(lambda c, x: (c, x), 0.0, X, length=2), "first axes of one size"),
+        (lambda: pb.scan(lambda c, x: (c, x), 0.0, length=2.5), "length: .* integer"),
         (lambda: pb.scan(lambda c, x: (c, x), 0.0, 1.0), "first axes"),
         (lambda: pb.scan(lambda c, x: c, 0.0, X), r"pair \(carry, y\)"),
         (lambda: pb.scan(lambda c, x: ((c, c), x), 0.0, X), "structure"),
@@ -182,6 +183,12 @@ def test_reverse_mode_through_while_loop_is_an_error_only_if_it_is_needed(device
         with pytest.raises(pb.MissingRuleError, match="use scan, fixed_point"):
             pb.grad(f)(1.0)
     assert float(pb.grad(lambda x: x * pb.stop_gradient(doubled(x)))(1.0)) == 16
+    assert_close(pb.grad(pb.jit(lambda x: (x * x, doubled(x))), has_aux=True)(1.0), (2.0, 16.0))
+
+    def counted(x):
+        return x * pb.while_loop(lambda s: s[1] < 10, lambda s: (s[0] + 1, 2 * s[1]), (0.0, x))[0]
+
+    assert float(pb.grad(counted)(1.0)) == 4
     assert float(pb.linearize(doubled, 1.0)[1](2.0)) == 32
 
 

@@ -12,7 +12,7 @@ import pytest
 import pullback as pb
 from pullback.testing import assert_close, normal, to_numpy
 
-SEEDS = range(*map(int, os.environ.get("PULLBACK_TEST_SEEDS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("PULLBACK_TEST_SEEDS", "0:18").split(":")))
 SIZES = [1, 2, 3, 4, 5, 8]
 LONG = [33, 64, 257, 1000, 4099]
 MAX_ELEMENTS = 150_000

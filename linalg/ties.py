@@ -89,10 +89,13 @@ def _watch_cotangents(cts: Tangents, *operands: Any, name: str) -> Sequence[Tens
         fault = distinct & (twist > math.sqrt(eps(turn)) * largest(turn, (-2, -1)))
     else:
         weights = row(ct_w.detach()) * nonzero(scale)
-        noise = math.sqrt(eps(turn)) * largest(pb.maximum(abs(turn), abs(weights)), (-2, -1))
+        size = largest(pb.maximum(abs(turn), abs(weights)), (-2, -1))
+        noise = math.sqrt(eps(turn)) * size
         weighted = abs(weights) > noise
-        # A function of the matrix can also give the values equal cotangents. The vectors' are then level too.
-        disguised = weighted & (abs(turn) > noise) & (abs(gaps(diagonal_of(turn))) <= noise)
+        # A function of the matrix may also give the values equal cotangents, but then those of the vectors
+        # are level along the whole tie, which for other losses is a rare accident.
+        uneven = tied & (abs(gaps(diagonal_of(turn))) > 16 * eps(turn) * size)
+        disguised = weighted & (abs(turn) > noise) & ~pb.any(uneven, axis=-1, keepdims=True)
         fault = pb.where(
             distinct, (abs(weights - weights.mT) > noise) | (twist > noise) | disguised, weighted
         )

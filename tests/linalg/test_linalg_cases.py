@@ -5,6 +5,7 @@ import scipy.linalg
 
 import pullback as pb
 from pullback import linalg as la
+from pullback.compiler.simplify import simplify
 from pullback.testing import Case, normal
 
 WIDEST = ["complex128"]
@@ -238,3 +239,18 @@ def test_function(case, dtype, device):
 def test_every_function_has_a_case_in_every_dtype():
     covered = {(case.name, dtype) for case in CASES for dtype in case.dtypes}
     assert {(name, dtype) for name, dtypes in la.family.composites for dtype in dtypes} <= covered
+
+
+def test_the_cases_reach_every_primitive():
+    """Some appear only in a derivative, or in what a backend makes of another."""
+
+    def pushed(f):
+        return lambda *xs: pb.jvp(f, xs, xs)
+
+    reached = set()
+    for case in CASES:
+        tensors = case.build(case.dtypes[-1]).tensors()
+        plain, twice = (pb.make_program(f, *tensors) for f in (case, pushed(pushed(case))))
+        for program in (plain, twice, simplify(plain, pb.BackendKind.CPU)):
+            reached.update(equation.op for equation in program.equations)
+    assert set(la.family.ops) <= reached

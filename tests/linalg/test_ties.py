@@ -231,8 +231,12 @@ def test_funm_differentiates_its_closure_and_refuses_a_third_order(draw, device)
         pb.grad(pb.grad(pb.grad(lambda t: pb.sum(la.sqrtm(t * pb.asarray(a))).real)))(1.0)
 
 
-def test_single_precision_finds_ties_too(draw, device):
-    a, weights = hermitian(draw, [3] * 6 + [1] * 2), draw(8, 8)
-    single = np.complex64 if a.dtype.kind == "c" else np.float32
-    got = pb.grad(weighted(eigh_projector, weights.astype(single)))(pb.asarray(a.astype(single)))
-    assert_close(got, pb.grad(weighted(eigh_projector, weights))(pb.asarray(a)), 1e-4)
+def test_single_precision_finds_large_ties_and_stays_quiet(draw, device):
+    def loss(a, weights):
+        w, v = la.eigh(a)
+        return pb.sum(weights * (v[:, 20:] @ v[:, 20:].mH)).real + pb.sum(w * w)
+
+    arrays = hermitian(draw, [3] * 180 + [1] * 20), draw(200, 200)
+    single = np.complex64 if arrays[0].dtype.kind == "c" else np.float32
+    got = pb.grad(loss)(*(pb.asarray(x, single) for x in arrays))
+    assert_close(got, pb.grad(loss)(*map(pb.asarray, arrays)), 1e-4)

@@ -91,14 +91,13 @@ def _watch_cotangents(cts: Tangents, *operands: Any, name: str) -> Sequence[Tens
         weights = row(ct_w.detach()) * nonzero(scale)
         size = largest(pb.maximum(abs(turn), abs(weights)), (-2, -1))
         noise = math.sqrt(eps(turn)) * size
-        weighted = abs(weights) > noise
+        weight_noise = pb.maximum(math.sqrt(eps(turn)) * largest(weights), 1000 * eps(turn) * size)
+        weighted, unequal = abs(weights) > weight_noise, abs(weights - weights.mT) > weight_noise
         # A function of the matrix may also give the values equal cotangents, but then those of the vectors
         # are level along the whole tie, which for other losses is a rare accident.
         uneven = tied & (abs(gaps(diagonal_of(turn))) > 16 * eps(turn) * size)
         disguised = weighted & (abs(turn) > noise) & ~pb.any(uneven, axis=-1, keepdims=True)
-        fault = pb.where(
-            distinct, (abs(weights - weights.mT) > noise) | (twist > noise) | disguised, weighted
-        )
+        fault = pb.where(distinct, unequal | (twist > noise) | disguised, weighted)
     return ct_w, guard(ct_rotation, tied & fault, _unrecoverable(name)), None, None, None
 
 

@@ -132,6 +132,7 @@ def test_other_losses_that_see_into_a_tie_warn(draw, device):
     deficient = pb.asarray(general(draw, [2, 1, 0], 5, 3))
     for derivative in (
         lambda: pb.grad(one_vector)(a),
+        lambda: pb.grad(weighted(by_hand, draw(4, 4)))(1e-10 * a),
         lambda: pb.grad(weighted(svd_product, draw(5, 3)))(deficient),
         lambda: pb.hvp(lambda a: pb.sum(la.eigvalsh(a) ** 3), (a,), (pb.asarray(draw(4, 4)),)),
         lambda: pb.grad(weighted(lambda a: la.low_rank(a, 1), draw(4, 4)))(a),

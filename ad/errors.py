@@ -60,7 +60,7 @@ class BackendUnavailableError(DeviceError, RuntimeError):
     """A backend lacks a package, a library, a driver or a device."""
 
 
-class OutOfMemoryError(PullbackError, MemoryError):
+class OutOfMemoryError(MemoryError, PullbackError):  # in the other order Dask cannot unpickle it
     """A result or an intermediate does not fit in memory."""
 
 

@@ -54,7 +54,8 @@ class Cluster(NamedTuple):
                     bar.advance()
             return level[0].result()  # type: ignore[no-any-return]
         finally:
-            client.cancel([*marks, *level, job])
+            for future in (*marks, *level, job):  # a traceback would keep them, and so the work, alive
+                future.release()
 
 
 class _Job:

@@ -41,7 +41,7 @@ def einsum(
     if executor is not None:
         from pullback.einsum.cluster import Cluster
 
-        if not all(hasattr(executor, name) for name in ("submit", "cancel", "loop")):
+        if not all(hasattr(executor, name) for name in ("submit", "map", "loop")):
             raise ArgumentError(f"einsum: executor must be a dask.distributed.Client; got {executor!r}")
         cluster = Cluster(executor, bool(progress))
     specs = tuple([x.spec for x in tensors])

@@ -113,7 +113,7 @@ def slice_to_fit(whole: Contraction, itemsize: int, limit: int | None, spread: b
             f"{in_units(limit)}; raise the limit, or keep fewer labels in the output"
         )
     if limit is not None and (spread or working_size(whole) * itemsize > limit):
-        # The running sums have the sizes of the result and the gradients, and a loop holds up to four of each.
+        # The loop holds up to four copies of its running sums, which are the result and the gradients.
         sums = 4 * (result + sum(map(network.size, network.terms)))
         budget = max(limit // itemsize - sums, limit // itemsize // 4)
     if not (whole.pairs and all(network.sizes)) or (sliced.fits(budget) and not spread):
@@ -123,8 +123,8 @@ def slice_to_fit(whole: Contraction, itemsize: int, limit: int | None, spread: b
     while not sliced.fits(budget):
         if not (finer := _finer(sliced, tree, reorder)) or finer.count > _MAX_SLICES:
             raise OutOfMemoryError(
-                f"einsum: even {sliced.count:,} slices need {in_units(working_size(sliced.piece) * itemsize)} "
-                f"each, too much for a memory_limit of {in_units(limit or 0)}; raise it, or try another path"
+                f"einsum: even {sliced.count:,} slices are too large for a memory_limit of "
+                f"{in_units(limit or 0)}; raise it, or try another path"
             )
         sliced = finer
     sliced, needed = _coarsened(sliced, budget, _CLUSTER_SLICES if spread else 1), sliced.flops

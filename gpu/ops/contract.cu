@@ -69,8 +69,8 @@ __global__ void __launch_bounds__(256)
 
 // A warp multiplies 8 M rows by 8 N columns, four terms of the sum at a time. Lane 4 g + t brings term t
 // of the rows 8 i + g and of the columns 8 j + g / 2 + 4 (g % 2). It keeps the sums of those rows with
-// the columns 8 j + t and 8 j + t + 4. That is the tensor cores' layout, with the columns reordered so
-// that every load and store moves runs of four elements, whichever axis is innermost.
+// the columns 8 j + t and 8 j + t + 4. That is the tensor cores' layout, with the columns renumbered.
+// Its loads take runs of at least four elements whichever axis is innermost, so they need no staging.
 template <class T, int M, int N> void accumulate(T (&sums)[M][N][2], const T (&a)[M], const T (&b)[N]) {
 #pragma unroll
   for (int t = 0; t < 4; t++) {
@@ -132,7 +132,7 @@ template <class T, int M, int N, class I, int DIGITS>
 __global__ void __launch_bounds__(M * N == 1 ? 512 : 256)
     contract_tiles(const T* __restrict__ a, const T* __restrict__ b, T* __restrict__ c,
                    const __grid_constant__ Walk<I, DIGITS> walk, I m, I n, I k, I terms_each, I tiles, I size,
-                   bool conj_a, bool conj_b) {
+                   bool down_rows, bool conj_a, bool conj_b) {
   constexpr int BYTES = (M + N) * sizeof(T), AHEAD = BYTES <= 32 ? 8 : BYTES <= 48 ? 4 : 2;
   const int lane = threadIdx.x, g = lane / 4, t = lane % 4;
   const I number = I(blockIdx.x) * blockDim.y + threadIdx.y, across = (n + 8 * N - 1) / (8 * N);
@@ -191,14 +191,36 @@ __global__ void __launch_bounds__(M * N == 1 ? 512 : 256)
     }
   }
   if (number >= tiles) return;
+
+  // Strips of the tile pass through shared memory, so that the lanes of a store follow the result's order.
+  __shared__ T strips[4][8][8 * (M > N ? M : N) + 4];
+  auto strip = strips[threadIdx.y];
+  auto store = [&](int i, int j, T value) {
+    I at = blockIdx.y * size + tile.c + shuffle(row.c, i) + shuffle(column.c, j);
+    if (top + i < m && left + j < n) c[at] = value;
+  };
+  if (down_rows) {
 #pragma unroll
-  for (int i = 0; i < M; i++) rows[i] = blockIdx.y * size + tile.c + shuffle(row.c, 8 * i + g);
+    for (int j = 0; j < N; j++) {
+      __syncwarp();
 #pragma unroll
-  for (int j = 0; j < 2 * N; j++) {
-    I at = shuffle(column.c, 4 * j + t);
+      for (int e = 0; e < 2 * M; e++) strip[t + e % 2 * 4][e / 2 * 8 + g] = sums[e / 2][j][e % 2];
+      __syncwarp();
 #pragma unroll
-    for (int i = 0; i < M; i++)
-      if (top + 8 * i + g < m && left + 4 * j + t < n) c[rows[i] + at] = sums[i][j / 2][j % 2];
+      for (int e = lane, s = 0; s < 2 * M; s++, e += 32)
+        store(e % (8 * M), 8 * j + e / (8 * M), strip[e / (8 * M)][e % (8 * M)]);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < M; i++) {
+      __syncwarp();
+#pragma unroll
+      for (int e = 0; e < 2 * N; e++) strip[g][4 * e + t] = sums[i][e / 2][e % 2];
+      __syncwarp();
+#pragma unroll
+      for (int e = lane, s = 0; s < 2 * N; s++, e += 32)
+        store(8 * i + e / (8 * N), e % (8 * N), strip[e / (8 * N)][e % (8 * N)]);
+    }
   }
 }
 

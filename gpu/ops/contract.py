@@ -12,7 +12,8 @@ from pullback.gpu.ops.contract_kernels import BYTES, LAUNCH, Method, Problem, ad
 from pullback.gpu.ops.walk import ceil_div
 from pullback.ops.gemm import Conj, Gemm, Labels, Sizes, as_gemm, extent, gemm_labels, strided_axes
 
-_GEMM_LAUNCH, _GEMM_RATE = 4.5, 26e6  # microseconds, and real multiply-adds in each
+_GEMM_RATE = 26e6  # real multiply-adds in a microsecond
+_GEMM_START = 2.5  # microseconds beyond a launch, which only aligned float64 kernels save
 _TINY = 1 << 12  # multiply-adds. One kernel serves all of these, so that few need compiling.
 
 
@@ -25,11 +26,7 @@ def plan(engine: CudaEngine, a: Spec, b: Spec, *, labels: Labels, conj: Conj) ->
     method, what = stream(problem), f"{a} * {b} -> {result}"
     if extent(problem.axes) > _TINY:
         method = min(method, tiles(problem), key=lambda option: option.time)
-    if (
-        a.dtype in INEXACT
-        and method.time > _GEMM_LAUNCH
-        and library_time(problem, labels, sizes) < method.time
-    ):
+    if a.dtype in INEXACT and method.time > 2 * LAUNCH and library_time(problem, labels, sizes) < method.time:
         return library_step(engine, a.dtype, labels, sizes, conj, what)
     return kernel_step(engine, method, result, what)
 
@@ -62,11 +59,20 @@ def library_time(problem: Problem, labels: Labels, sizes: Sizes) -> float:
     if max(gemm.m, gemm.n, gemm.k, *gemm.leading, extent(gemm.loops)) >= 1 << 31:
         return float("inf")
     blocks = extent(gemm.loops) * ceil_div(gemm.m, 32) * ceil_div(gemm.n, 32)
-    if gemm.loops:  # it does not split the sums of a batch, so a few long ones leave the device idle
+    if gemm.loops and gemm.k > 256:  # it does not split the sums of a batch, so a few leave the device idle
         blocks = max(blocks, 4 * problem.multiprocessors)
-    work = blocks * 32 * 32 * (gemm.k + 16) * (4 if problem.dtype.kind == "c" else 1)
+    block = 32 * 32 * max(gemm.k + 8, 80) if min(gemm.m, gemm.n) > 1 else 32 * 8 * (gemm.k + 8)
+    work = blocks * block * (4 if problem.dtype.kind == "c" else 1)
+    strides = [*gemm.leading, *(stride for loop in gemm.loops for stride in loop.strides)]
+    quick = problem.dtype == "float64" and not any(stride % 2 for stride in strides)
     passes = [size * problem.dtype.itemsize / BYTES for size in problem.sizes]
-    return _GEMM_LAUNCH + max(work / _GEMM_RATE, sum(passes)) + sum(LAUNCH + 2 * passes[i] for i in moved)
+    copies = sum(LAUNCH + 2 * passes[i] for i in moved)
+    return (
+        LAUNCH
+        + _GEMM_START * (not quick)
+        + max(work / _GEMM_RATE, sum(passes) * (1.15 if 1 < min(gemm.m, gemm.n) < 16 else 1))
+        + copies
+    )
 
 
 def library_step(

@@ -16,9 +16,10 @@ SOURCE = cuda_source(__file__, "walk.cuh", "contract.cu")
 # Estimates are in microseconds on an H100. Only their ratios matter, which vary less between devices.
 LAUNCH = 2.0
 BYTES = 2.6e6  # through memory
-_STREAMED = 6e6  # bytes of each operand through `contract_stream`'s loop
-_TILED = {True: 12e6, False: 6e6}  # real multiply-adds, with tensor cores and without
+_STREAMED = 4.5e6  # bytes of each operand through `contract_stream`'s loop
+_TILED = {True: 12e6, False: 6.5e6}  # real multiply-adds, with tensor cores and without
 _TILES = 2e3  # set up and stored
+_BLOCKS, _LEVELS = 700, 3300  # of `contract_stream`: blocks started, and levels of their sums across lanes
 
 _THREADS, _SECTOR = 256, 32
 
@@ -82,7 +83,7 @@ def stream(problem: Problem) -> Method:
     rounds.sort(key=order)
 
     full = 8 * problem.multiprocessors
-    each = 8 if points(boxes) >= 8 * full and points(rounds) < 32 else 1
+    each = 8 if points(boxes) >= 2 * full and points(rounds) < 32 else 1
     blocks = ceil_div(points(boxes), each)
     wanted = min(2 * full // blocks, points(rounds) // 8) if points(rounds) > 32 else 1
     rounds_each = ceil_div(points(rounds), max(wanted, 1))
@@ -100,7 +101,10 @@ def stream(problem: Problem) -> Method:
     warp = _leading(sorted(axes, key=lambda axis: axis.strides[largest] or math.inf), box, 32)
     lines = [math.prod(w for a, w in warp.items() if a.strides[i]) / run_length(warp, i) for i in range(2)]
     passes = sum(max(count, item / 4) for count in lines) * 2
-    time = max(problem.memory_time(box), extent(axes) * passes / _STREAMED, rounds_each * 0.06)
+    setup = blocks * slices * (1 / _BLOCKS + each * math.log2(threads / outputs) / _LEVELS)
+    time = max(
+        problem.memory_time(box), extent(axes) * passes / _STREAMED + setup / 2, setup, rounds_each * 0.06
+    )
     return Method(launch, slices, False, time + LAUNCH * (1 + (slices > 1)))
 
 
@@ -147,7 +151,11 @@ def tiles(problem: Problem) -> Method:
     count, m, n, k = map(extent, (batch, rows, columns, inner))
     full = 8 * problem.multiprocessors  # warps
     high, wide = _eighths(m, 2 if dtype.itemsize == 16 else 4), _eighths(n, 4)
-    while high * wide > 1 and count * ceil_div(m, 8 * high) * ceil_div(n, 8 * wide) * ceil_div(k, 128) < full:
+    while (
+        high * wide > 1
+        and count * ceil_div(m, 8 * high) * ceil_div(n, 8 * wide) * ceil_div(k, 128)
+        < 3 * problem.multiprocessors
+    ):
         high, wide = (ceil_div(high, 2), wide) if high > wide else (high, ceil_div(wide, 2))
     down, along = ceil_div(m, 8 * high), ceil_div(n, 8 * wide)
     total = count * down * along
@@ -164,12 +172,13 @@ def tiles(problem: Problem) -> Method:
     places = [Digit(along, (0, 0, 0), 1), Digit(down, (0, 0, 0), along)]
     places = [*whole(close), *places, *whole([axis for axis in batch if axis not in close])]
     types, walk = pack_walk([places, *map(whole, (rows, columns, inner))], max(*sizes, slices * sizes[2]))
+    down_rows = not columns or rows[0].strides[2] < columns[0].strides[2]
     launch = Launch(
         SOURCE,
         f"contract_tiles<{ctype(dtype)}, {high}, {wide}, {types}>",
         (ceil_div(total, breadth), slices),
         (32, breadth, depth),
-        (..., ..., ..., walk, m, n, k, terms_each, total, sizes[2], *problem.conj),
+        (..., ..., ..., walk, m, n, k, terms_each, total, sizes[2], down_rows, *problem.conj),
         depth * 64 * high * wide * dtype.itemsize * (depth > 1),
     )
     box = _leading(rows, None, 8 * high) | _leading(columns, None, 8 * wide) | _leading(inner, None, 32)
@@ -177,7 +186,7 @@ def tiles(problem: Problem) -> Method:
     rate = _TILED[dtype.char in "dD"] * min(
         1, high * wide / (high + wide) * (1 if dtype.kind == "c" else 0.5)
     )
-    time = max(problem.memory_time(box), work / rate + total / _TILES)
+    time = max(1.05 * problem.memory_time(box), work / rate + total / _TILES)
     return Method(launch, slices, False, time + LAUNCH * (1 + (slices > 1)))
 
 

@@ -16,22 +16,24 @@ template <class I> struct alignas(16) Move { I from, to, slot_in, slot_out; };
 template <class T, int EACH, class I, int DIGITS>
 __global__ void __launch_bounds__(256)
     permute_boxes(const T* __restrict__ x, T* __restrict__ y, const Move<I>* __restrict__ table,
-                  const __grid_constant__ Walk<I, DIGITS> walk, I boxes) {
+                  const __grid_constant__ Walk<I, DIGITS> walk, I boxes, int turns) {
   extern __shared__ Pack<int, 4> memory[];
   T* staged = reinterpret_cast<T*>(memory);
   Move<I> moves[EACH];
   T values[EACH];
 #pragma unroll
   for (int i = 0; i < EACH; i++) moves[i] = table[i * blockDim.x + threadIdx.x];
-  for (I box = blockIdx.x; box < boxes; box += gridDim.x) {
-    Offsets<I> corner = walk.at(0, box);
+  const I first = I(blockIdx.x) * turns;
+  const Offsets<I> corners = walk.at(0, first + threadIdx.x % 32);  // a box for each lane
+  for (int turn = 0; turn < turns && first + turn < boxes; turn++) {
+    I from = shuffle(corners.a, turn), to = shuffle(corners.b, turn);
 #pragma unroll
-    for (int i = 0; i < EACH; i++) values[i] = x[corner.a + moves[i].from];
+    for (int i = 0; i < EACH; i++) values[i] = x[from + moves[i].from];
     __syncthreads();  // the previous box may still be leaving
 #pragma unroll
     for (int i = 0; i < EACH; i++) staged[moves[i].slot_in] = values[i];
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < EACH; i++) y[corner.b + moves[i].to] = staged[moves[i].slot_out];
+    for (int i = 0; i < EACH; i++) y[to + moves[i].to] = staged[moves[i].slot_out];
   }
 }

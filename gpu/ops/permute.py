@@ -18,15 +18,8 @@ from pullback.ops.gemm import Axis, extent, strided_axes
 
 SOURCE = cuda_source(__file__, "walk.cuh", "permute.cu")
 
-# By the bytes that move as one: their type, and how many of them a thread moves in each box.
-_UNITS = {
-    1: ("unsigned char", 16),
-    2: ("unsigned short", 16),
-    4: ("unsigned", 16),
-    8: ("u64", 8),
-    16: ("Pack<int, 4>", 4),
-}
-_THREADS, _BLOCKS_EACH = 256, 64
+_UNITS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "u64", 16: "Pack<int, 4>"}  # by size
+_THREADS = 256
 _FEW = 1 << 17  # elements
 
 
@@ -41,7 +34,7 @@ def plan_permutation(x: Spec, order: Shape, multiprocessors: int) -> Permutation
     axes, unit = _widened(
         strided_axes((tuple(range(x.ndim)), order), dict(enumerate(x.shape))), x.dtype.itemsize
     )
-    size, (kind, each) = extent(axes), _UNITS[unit]
+    size, kind, each = extent(axes), _UNITS[unit], min(8, 64 // unit)
     if size <= _FEW:
         types, walk = pack_walk([whole(in_memory_order(axes, 1))], size)
         name, grid = f"permute_elements<{kind}, {types}>", ceil_div(size, _THREADS)
@@ -52,10 +45,13 @@ def plan_permutation(x: Spec, order: Shape, multiprocessors: int) -> Permutation
     types, walk = pack_walk([corners], size)
     threads = 32 * ceil_div(math.prod(box.values()), 32 * each)
     table = np.resize(_moves(box, unit), (threads * each, 4)).astype(walk.dtype)  # repeats do no harm
-    grid = min(points(corners), _BLOCKS_EACH * multiprocessors)
+    turns = (
+        2 if unit < 8 and points(corners) > 32 * multiprocessors else 1
+    )  # small units must share the setup
+    grid = ceil_div(points(corners), turns)
     name, shared = f"permute_boxes<{kind}, {each}, {types}>", (int(table[:, 2].max()) + 1) * unit
     return Permutation(
-        Launch(SOURCE, name, grid, threads, (..., ..., ..., walk, points(corners)), shared), table
+        Launch(SOURCE, name, grid, threads, (..., ..., ..., walk, points(corners), turns), shared), table
     )
 
 

@@ -1,0 +1,222 @@
+"""memory_limit=, and the same slices on a cluster."""
+
+import gc
+import importlib
+import os
+import re
+import signal
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback.extend import ALL, Spec
+from pullback.testing import Case, assert_close, normal
+
+pytest.importorskip("cotengra")
+
+RING = "abi,bcj,cdk,dal,ik,jl->ij"
+SHAPES = [(4, 4, 3)] * 4 + [(3, 3)] * 2
+
+
+def sliced_ring(*operands, **options):
+    return pb.einsum(RING, *operands, **{"memory_limit": 1200 * operands[0].dtype.itemsize} | options)
+
+
+def triangle(a, b, c):
+    return pb.einsum("iij,jk,kim->m", a, b, c, memory_limit=300 * a.dtype.itemsize)
+
+
+TRIANGLE = normal(4, 4, 6), normal(6, 5), normal(5, 4, 2)
+CASES = [
+    Case(
+        triangle, *TRIANGLE, reference=lambda *xs: np.einsum("iij,jk,kim->m", *xs), dtypes=dtypes, order=order
+    )
+    for dtypes, order in [(["complex128"], 2), ([t for t in ALL if t != "complex128"], 0)]
+]
+
+
+def test_cases(case, dtype, device):
+    case.check(dtype, device)
+
+
+def ring_operands():
+    rng = np.random.default_rng(0)
+    return [pb.asarray(rng.standard_normal(shape)) for shape in SHAPES]
+
+
+def with_gradient(f, operands, transform=lambda g: g):
+    both = pb.value_and_grad(lambda *xs: pb.sum(f(*xs) ** 2), tuple(range(len(operands))))
+    return transform(both)(*operands)
+
+
+def slices(*arguments, **options):
+    found = re.search(r"Slices: +([\d,]+)", pb.einsum_path(*arguments, **options)[1])
+    return int(found[1].replace(",", "")) if found else 1
+
+
+def test_sliced_outputs_and_gradients(device):
+    operands = ring_operands()
+    assert slices(RING, *operands, memory_limit=1200 * 8) > 9
+    assert_close(
+        with_gradient(sliced_ring, operands), with_gradient(lambda *xs: pb.einsum(RING, *xs), operands)
+    )
+
+
+def test_a_long_axis_is_cut_into_few_pieces():
+    x, path = Spec((4096, 4), "float64"), [(0, 1), (0, 1), (0, 1)]
+    assert slices("ia,ja,ib,jb->", x, x, x, x, optimize=path, memory_limit=1 << 30) == 1
+    assert 2 <= slices("ia,ja,ib,jb->", x, x, x, x, optimize=path, memory_limit=1 << 26) <= 32
+
+
+def outer_trace(x, y, **options):
+    """The trace of (x y.T)(y x.T), on a path that builds both of those matrices."""
+    return pb.einsum("ia,ja,ib,jb->", x, y, x, y, optimize=[(0, 1), (0, 1), (0, 1)], **options)
+
+
+def outer_trace_expected(x, y):
+    value = np.sum((x.T @ x) * (y.T @ y))
+    return value**2, (4 * value * x @ (y.T @ y), 4 * value * y @ (x.T @ x))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, pb.jit], ids=["eager", "jit"])
+def test_value_and_gradient_stay_under_the_limit(transform, device):
+    rows, limit = (2048, 8 << 20) if device == "cpu" else (1 << 17, 1 << 30)  # unsliced: 32 MiB, 128 GiB
+    x, y = np.random.default_rng(0).standard_normal((2, rows, 4))
+
+    def run(where, rows=rows):
+        operands = [pb.asarray(z[:rows], device=where) for z in (x, y)]
+        return with_gradient(lambda *xs: outer_trace(*xs, memory_limit=limit), operands, transform)
+
+    if device == "cpu":
+        run("cpu", rows - 16)  # so that importing is not measured
+        gc.collect()
+        tracemalloc.start()
+        try:
+            result, peak = run("cpu"), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert peak < limit
+        assert_close(result, outer_trace_expected(x, y), 1e-11)
+    else:
+        with pb.gpu.CudaEngine.open(0, memory_limit=limit) as engine:
+            assert_close(run(engine), outer_trace_expected(x, y), 1e-11)
+
+
+def test_what_cannot_fit_raises_at_once(device):
+    x = pb.ones((1 << 22, 2))
+    with pytest.raises(MemoryError, match=r"intermediate takes .* \(128.0 TiB\).* memory_limit="):
+        outer_trace(x, x)
+    with pytest.raises(MemoryError, match=r"the result, .* \(128.0 TiB\).* memory_limit="):
+        pb.jit(lambda x: pb.einsum("ia,ja->ij", x, x))(x)
+    with pytest.raises(
+        MemoryError, match=r"result alone takes 67,108,864 bytes .* memory_limit is 1,000 bytes"
+    ):
+        pb.einsum("ia,ia->ia", x, x, memory_limit=1000)
+    with pytest.raises(pb.OutOfMemoryError, match="too large for a memory_limit of 100 bytes"):
+        sliced_ring(*ring_operands(), memory_limit=100)
+
+
+@pytest.fixture(scope="module")
+def client():
+    distributed = pytest.importorskip("distributed")
+    options = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    }
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        cluster.get_client() as client,
+    ):
+        yield client
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, pb.jit], ids=["eager", "jit"])
+def test_a_cluster_gives_value_and_gradient(client, transform, device):
+    operands = ring_operands()
+    spread = with_gradient(lambda *xs: sliced_ring(*xs, executor=client), operands, transform)
+    assert spread[0].device == device
+    assert_close(spread, with_gradient(lambda *xs: pb.einsum(RING, *xs), operands))
+
+
+def test_a_cluster_slices_without_a_limit_and_shows_progress(client, capsys):
+    x, y = np.random.default_rng(0).standard_normal((2, 128, 4))
+    assert_close(outer_trace(x, y, executor=client, progress=True) ** 2, outer_trace_expected(x, y)[0])
+    assert "64/64" in capsys.readouterr().err
+
+
+def test_workers_share_the_work_under_the_limit(client):
+    x, y = np.random.default_rng(0).standard_normal((2, 8192, 4))  # unsliced: 512 MiB
+    limit = 96 << 20
+
+    def peak():
+        """On the host, and on the worker's GPU if it has one."""
+        device = importlib.import_module("pullback.einsum.cluster")._device()
+        on_device = 0 if device == "cpu" else device.memory_stats().peak_reserved
+        return max(tracemalloc.get_traced_memory()[1], on_device)
+
+    def jobs_fetched(dask_worker):
+        keys = [key for transfer in dask_worker.transfer_incoming_log for key in transfer["keys"]]
+        return [key for key in keys if re.fullmatch("einsum-[0-9a-f]+", str(key))]
+
+    earlier = client.run(jobs_fetched)
+    client.run(tracemalloc.start)
+    try:
+        result = with_gradient(lambda *xs: outer_trace(*xs, executor=client, memory_limit=limit), [x, y])
+        assert max(client.run(peak).values()) < limit
+    finally:
+        client.run(tracemalloc.stop)
+    assert_close(result, outer_trace_expected(x, y), 1e-11)
+    # Forward and backward, one worker receives the operands and the other fetches them from it, once.
+    assert sum(len(keys) - len(earlier[name]) for name, keys in client.run(jobs_fetched).items()) == 2
+
+
+def install(client, before_task):
+    """Makes each worker call `before_task(first slice)` in each task. Gives the function that undoes that."""
+
+    def patch():
+        module = importlib.import_module("pullback.einsum.cluster")
+        original = module._compiled
+
+        def compiled(*key):
+            return lambda tensors, first: (before_task(first), original(*key)(tensors, first))[1]
+
+        module._compiled, compiled.original = compiled, original
+
+    def restore():
+        module = importlib.import_module("pullback.einsum.cluster")
+        module._compiled = getattr(module._compiled, "original", module._compiled)
+
+    client.run(patch)
+    return lambda: client.run(restore)
+
+
+def test_a_worker_error_keeps_its_type(client):
+    def fail(first):
+        if first == 3:
+            raise pb.OutOfMemoryError("this worker is full")
+
+    undo = install(client, fail)
+    try:
+        with pytest.raises(pb.OutOfMemoryError, match="this worker is full"):
+            sliced_ring(*ring_operands(), executor=client)
+    finally:
+        undo()
+
+
+def test_a_killed_worker_changes_nothing(client, tmp_path):
+    operands, note = ring_operands(), tmp_path / "killed"
+    expected = sliced_ring(*operands, executor=client)
+
+    def die_once(first):
+        if first == 9 and not note.exists():
+            note.touch()
+            os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+
+    undo = install(client, die_once)
+    assert_close(sliced_ring(*operands, executor=client), expected, 0)
+    assert note.exists()
+    client.wait_for_workers(2)
+    undo()

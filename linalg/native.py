@@ -20,7 +20,7 @@ _SERIAL = 64  # the largest side at which LAPACK leaves its own threads asleep
 
 
 class _Step(NamedTuple):
-    """A kernel over the batch. `write` gets each buffer, scratch memory for `work` elements, and `numbers`."""
+    """A kernel over the batch. `write` gets each buffer, scratch for `work` elements, and `numbers`."""
 
     write: Callable[..., None]
     options: tuple[Hashable, ...]

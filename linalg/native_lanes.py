@@ -1,7 +1,8 @@
 """Textbook factorizations, generated so that each lane of a vector works on its own small matrix.
 
 Every function takes the builder, the op's operands and results, scratch memory, sizes and options.
-The operands are copies, and may be overwritten. No lane's result depends on its neighbours. See Golub and Van Loan, Matrix Computations.
+The operands are copies, and may be overwritten.
+No lane's result depends on its neighbours. See Golub and Van Loan, Matrix Computations.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
 """Generated wrappers that call LAPACK on one matrix of a batch, with the results that `lapack.py` gives.
 
 Every function takes the builder, the op's operands and results, scratch memory, the
-addresses of routines (`flip` transposes), sizes and options. LAPACK is column-major, so it sees C order as the transpose.
+addresses of routines (`flip` transposes), sizes and options.
+LAPACK is column-major, so it sees C order as the transpose.
 """
 
 from __future__ import annotations

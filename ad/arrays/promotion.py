@@ -94,6 +94,11 @@ def _array(x: ArrayLike, others: Sequence[ArrayLike]) -> Tensor:
 
 def promote(name: str, *values: ArrayLike, dtypes: Sequence[dt.DType] = dt.ALL) -> list[Tensor]:
     """`values` as tensors of one dtype: their common one, or the first of `dtypes` that holds it."""
+    if len(values) == 2:  # the common call needs no work
+        a, b = values
+        same = isinstance(a, Tensor) and isinstance(b, Tensor) and a.spec.dtype is b.spec.dtype
+        if same and dtypes is dt.ALL and not (a.weak or b.weak):
+            return [a, b]
     parts = [x if isinstance(x, Tensor) or type(x) in dt.OF_PYTHON else _array(x, values) for x in values]
     common = common_dtype(parts)
     dtype = common if common in dtypes else next((d for d in dtypes if np.can_cast(common, d)), None)

@@ -1,10 +1,42 @@
-"""Makes `+ - * /` on two plain tensors skip promotion and dispatch, which take a third of a small op."""
+"""Makes `+ - * /` on floats skip promotion and dispatch, which take a third of a small op."""
 
-from pullback.core.eager import shortcut
+from collections.abc import Callable
+from typing import Any
+
+from pullback.core.dtypes import INEXACT
+from pullback.core.eager import EAGER, cached_plan
+from pullback.core.primitive import Primitive
+from pullback.core.state import state
 from pullback.core.tensor import Tensor
 from pullback.ops import scalar
+from pullback.ops.views import literal
 
 _OPERATORS = {"add": scalar.add, "sub": scalar.subtract, "mul": scalar.multiply, "truediv": scalar.divide}
+_INEXACT = frozenset(INEXACT)
+
+
+def _shortcut(op: Primitive, method: str, reflected: bool) -> None:
+    general: Callable[[Tensor, Any], Tensor] = getattr(Tensor, method)
+
+    def call(a: Tensor, b: Any) -> Tensor:
+        trace = state.trace
+        if type(a) is Tensor is type(b) and trace is EAGER and not reflected:  # noqa: SIM102
+            if plan := cached_plan((op, state.engine, a.spec, a.engine, b.spec, b.engine)):
+                return Tensor(plan[0](a.data, b.data)[0], plan[1][0], plan[2])
+        dtype = a.spec.dtype
+        if type(b) is float and dtype in _INEXACT and not a.weak:
+            b = literal(b, dtype)
+        elif not (isinstance(b, Tensor) and b.spec.dtype is dtype and dtype in _INEXACT) or a.weak:
+            return general(a, b)
+        if reflected:
+            a, b = b, a
+        if a.trace.level > trace.level or b.trace.level > trace.level:
+            trace = a.trace if a.trace.level >= b.trace.level else b.trace
+        return trace.process(op, (a, b), {})  # type: ignore[no-any-return]
+
+    setattr(Tensor, method, call)
+
 
 for _name, _op in _OPERATORS.items():
-    setattr(Tensor, f"__{_name}__", shortcut(_op, getattr(Tensor, f"__{_name}__")))
+    _shortcut(_op, f"__{_name}__", reflected=False)
+    _shortcut(_op, f"__r{_name}__", reflected=True)

@@ -24,7 +24,7 @@ from pullback.ops import scalar, views
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.guard import guard_op
 
-_scalar_spec = functools.cache(lambda dtype: Spec((), dtype))
+_scalar_spec = functools.lru_cache(16)(lambda dtype: Spec((), dtype))
 
 
 class Value(Tracer):

@@ -9,6 +9,8 @@ import numpy as np
 K = TypeVar("K")
 V = TypeVar("V")
 
+_all_ints = frozenset([int]).issuperset
+
 
 class BoundedCache(dict[K, V]):
     """A dict that drops its oldest entry when full. Reads cost what a dict's do."""
@@ -31,6 +33,8 @@ def exact_key(value: Any) -> Hashable:
     kind: Any = type(value)
     if kind is int:
         return value  # type: ignore[no-any-return]
+    if kind is bool or kind is str or (kind is tuple and _all_ints(map(type, value))):
+        return kind, value
     if kind is dict:
         return kind, *value, *map(exact_key, value.values())
     if isinstance(value, tuple):

@@ -79,18 +79,13 @@ def is_eager(tensors: Sequence[Tensor]) -> bool:
     return state.trace is EAGER
 
 
-def shortcut(op: AnyOp, general: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
-    """`general`, which must equal `op` on operands that `op` takes as they are, with a plan run directly."""
-    cached = _plans.get
+def plan_under(key: Hashable, op: AnyOp, operands: Sequence[Tensor], params: Params) -> _Plan:
+    """The plan of an op on plain tensors, kept under a caller's own `key` for `cached_plan` to find."""
+    return _plans.put(key, _plan(op, operands, params))
 
-    def call(a: Tensor, b: Any) -> Tensor:
-        if type(a) is Tensor is type(b) and state.trace is EAGER:
-            plan = cached((op, state.engine, a.spec, a.engine, b.spec, b.engine))
-            if plan:
-                return Tensor(plan[0](a.data, b.data)[0], plan[1][0], plan[2])
-        return general(a, b)
 
-    return call
+# For callers that skip dispatch. `EagerTrace.process` shows the key of an op's plan.
+cached_plan = _plans.get
 
 
 def forget_plans() -> None:

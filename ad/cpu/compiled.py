@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
-from pullback.compiler.schedule import schedule
+from pullback.compiler.fuse import fuse
 from pullback.core.dtypes import Array
 from pullback.core.engine import BackendKind, Executable
 from pullback.core.primitive import MultiPrimitive
 from pullback.core.program import Atom, Equation, Program, Var
 from pullback.cpu.assembler import Routine
-from pullback.cpu.interpreter import Interpreter, peak_bytes, plan_step
+from pullback.cpu.interpreter import Interpreter, peak_bytes, plan_step, results_of
 from pullback.cpu.segment import Segment, joined, routine_of, storage
 from pullback.ops import views
 
@@ -21,7 +21,7 @@ _native = MultiPrimitive("native")  # (*inputs, segment). Only the programs of t
 def _segment(
     program: Program, steps: Sequence[tuple[Equation, Routine]], needed: set[Atom]
 ) -> list[Equation]:
-    """One equation for a run of native ones, then a reshape for each value that shares memory with another."""
+    """One equation for a run of native ones, then a reshape for each value that shares its memory."""
     equations = [equation for equation, _ in steps]
     made, roots = dict.fromkeys(var for e in equations for var in e.outputs), storage(equations)
     results: dict[Atom, Var] = {}
@@ -47,14 +47,14 @@ def _segment(
 
 
 def _plan(equation: Equation) -> Callable[..., Sequence[Array]]:
-    return equation.params["segment"].run if equation.op is _native else plan_step(equation)  # type: ignore[no-any-return]
+    return equation.params["segment"].fastest() if equation.op is _native else plan_step(equation)  # type: ignore[no-any-return]
 
 
 class Compiled(Executable):
-    """The fused program, ready to run."""
+    """A program that is scheduled but for fusion, made ready to run."""
 
     def __init__(self, program: Program) -> None:
-        self._fused = program = schedule(program, BackendKind.CPU)
+        self._fused = program = fuse(program, BackendKind.CPU, frozenset())
         self._routines = [routine_of(equation) for equation in program.equations]
         runs = [
             list(run)
@@ -74,7 +74,7 @@ class Compiled(Executable):
 
     def _labels(self) -> list[str]:
         return [
-            f"{routine.label if routine else f'python call {e.op.name}'} -> {', '.join(str(v.spec) for v in e.outputs)}"
+            f"{routine.label if routine else f'python call {e.op.name}'} -> {results_of(e)}"
             for e, routine in zip(self._fused.equations, self._routines)
         ]
 

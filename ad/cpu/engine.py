@@ -7,13 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pullback.compiler.schedule import schedule
 from pullback.core.dtypes import Array
 from pullback.core.engine import BackendKind, Engine, Executable
 from pullback.core.program import Program
 from pullback.core.spec import Spec
-from pullback.cpu.interpreter import Interpreter
-from pullback.cpu.tiers import executable
+from pullback.cpu.tiers import eager_step, executable
 
 
 class CpuEngine(Engine):
@@ -38,7 +36,7 @@ class CpuEngine(Engine):
         """CPU ops have finished when they return."""
 
     def plan(self, program: Program, scalars: frozenset[int]) -> Callable[..., Sequence[Array]]:
-        return Interpreter(schedule(program, self.kind, fusing=False)).fastest()
+        return eager_step(program)
 
     def compile(self, program: Program, scalars: frozenset[int] = frozenset()) -> Executable:
         return executable(program)

@@ -14,13 +14,25 @@ from pullback.core.engine import BackendKind, Executable
 from pullback.core.program import Atom, Equation, Literal, Program
 from pullback.core.registry import registry
 from pullback.errors import OutOfMemoryError, PullbackError, ShapeError
+from pullback.ops.elementwise import Elementwise
 
 Step = Callable[..., Sequence[Array]]
+
+_SMALL = 1 << 16  # bytes of a result, for which checking takes as long as computing
 
 # NumPy keeps its floating-point error state in a context variable. Running in a copy of this context
 # silences it, as on CUDA, in a twentieth of the time that `np.errstate` takes.
 QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
+
+
+def _gives(ufunc: np.ufunc, equation: Equation) -> bool:
+    """Whether an elementwise op's ufunc is sure to give the inferred spec."""
+    given = "".join(atom.spec.dtype.char for atom in equation.inputs)
+    return (
+        isinstance(equation.op, Elementwise)
+        and f"{given}->{equation.outputs[0].spec.dtype.char}" in ufunc.types
+    )
 
 
 def plan_step(equation: Equation) -> Step:
@@ -30,6 +42,8 @@ def plan_step(equation: Equation) -> Step:
     run = plan(*(atom.spec for atom in equation.inputs), **equation.params)
     specs = [var.spec for var in equation.outputs]
     shape, dtype, ndarray = specs[0].shape, specs[0].dtype, np.ndarray
+    if isinstance(run, np.ufunc) and shape and specs[0].nbytes < _SMALL and _gives(run, equation):
+        return lambda *arrays: (QUIET.copy().run(run, *arrays),)
 
     def step(*arrays: Array) -> Sequence[Array]:
         try:
@@ -49,6 +63,10 @@ def plan_step(equation: Equation) -> Step:
         return results
 
     return step
+
+
+def results_of(equation: Equation) -> str:
+    return ", ".join(str(var.spec) for var in equation.outputs)
 
 
 def peak_bytes(program: Program) -> int:
@@ -104,9 +122,7 @@ class Interpreter(Executable):
         return [values[i] for i in self._outputs]
 
     def _labels(self) -> list[str]:
-        return [
-            f"{e.op.name} -> {', '.join(str(var.spec) for var in e.outputs)}" for e in self._program.equations
-        ]
+        return [f"{e.op.name} -> {results_of(e)}" for e in self._program.equations]
 
     def explain(self) -> str:
         calls = [f"library call {label}" for label in self._labels()]

@@ -51,7 +51,7 @@ class Extents(NamedTuple):
 
 
 class Loops(NamedTuple):
-    """`table` has the vector dimension's size and strides, then the outer and inner ones, as `walk` reads them."""
+    """`table` has the vector dimension's size and strides, then the two walks' tables."""
 
     nest: Nest
     extents: Extents

@@ -11,15 +11,19 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pullback.core.dtypes import bool_, int32, int64
+import numpy as np
+
+from pullback.core.dtypes import Array, bool_, int32, int64, uint8
 from pullback.cpu import threads
+from pullback.cpu.interpreter import Step
 from pullback.cpu.ir import Builder, Pointer, Value, module
 from pullback.cpu.machine import Library
 
 MAX_ARGUMENTS = 24  # of a C function; one that takes fewer ignores the rest
+STACK_BYTES = 1 << 14  # of the arena that a call has on its stack
 
 
 class Opcode(enum.IntEnum):
@@ -109,11 +113,45 @@ def _enter() -> Builder:
         slots[i] = _fields(arrays[i])[_DATA]
         with b.when(((_fields(arrays[i]) + _FLAGS).cast(int32)[0] & _DENSE) != _DENSE):
             b.finish(b.call("PyBool_FromLong", 0))
+    own = (b.array(uint8, STACK_BYTES + 64).address + 63) & -64
+    slots[2] = (arrays[2] == arrays[1]).select(own, slots[2])
     saved = b.call("PyEval_SaveThread")
     raised = b.call("interpret", code, slots.address, saved)
     b.call("PyEval_RestoreThread", saved)
     with b.when(raised == 0):
         b.finish(b.call("PyBool_FromLong", 1))
+    return b
+
+
+def _call() -> Builder:
+    """A small program as a function of its inputs. Its `self` is what `Runtime.function` takes."""
+    b = Builder("call", 3)
+    bound, inputs, count = b.parameters[0], b.parameters[1].pointer(int64), b.parameters[2]
+    code, status, empty, results, general = (b.call("PyTuple_GetItem", bound, i) for i in range(5))
+    size = b.call("PyTuple_Size", results)
+    arrays = b.array(int64, count + size + 3)
+    arrays[0], arrays[1], arrays[2] = code, status, status
+    with b.loop(0, count) as i:
+        arrays[i + 3] = inputs[i]
+    with b.when((outputs := b.call("PyList_New", size)) == 0):
+        b.finish(0)
+    with b.loop(0, size) as i:
+        arrays[count + i + 3] = made = b.call(
+            "PyObject_CallObject", empty, b.call("PyTuple_GetItem", results, i)
+        )
+        with b.when(made == 0):
+            b.call("Py_DecRef", outputs)
+            b.finish(0)
+        b.call("PyList_SetItem", outputs, i, made)
+    done = b.call("enter", 0, arrays.address, count + size + 3)
+    with b.when(done != 0):
+        ran = b.call("PyObject_IsTrue", done, returns=int32) != 0
+        b.call("Py_DecRef", done)
+        with b.when(ran):
+            b.finish(outputs)
+    b.call("Py_DecRef", outputs)
+    with b.when(done != 0):
+        b.finish(b.call("PyObject_Vectorcall", general, inputs.address, count, 0))
     return b
 
 
@@ -135,14 +173,7 @@ def _each() -> Builder:
 
 
 def source() -> str:
-    return module(*threads.functions(), _interpret(), _enter(), _each())
-
-
-class Runtime(NamedTuple):
-    """`enter(code, status, *arrays)` runs without the GIL. It is False, and does nothing, unless all are dense."""
-
-    enter: Callable[..., bool]
-    each: int
+    return module(*threads.functions(), _interpret(), _enter(), _call(), _each())
 
 
 class _MethodDef(ctypes.Structure):
@@ -154,12 +185,35 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-@functools.lru_cache(1)
+class Runtime:
+    """The loaded code.
+
+    `enter(code, status, arena, *arrays)` runs a program without the GIL. It gives False, and does nothing,
+    unless all arrays are dense. With `status` in place of `arena`, the arena is on the stack.
+    """
+
+    def __init__(self) -> None:
+        library = Library(source(), ("enter", "call", "each"))
+        library.pin()
+        self.each = library.addresses["each"]
+        # A built-in function (METH_FASTCALL) is called in a twentieth of the time that ctypes takes.
+        self._methods = {
+            name: _MethodDef(name.encode(), library.addresses[name], 0x80, None) for name in ("enter", "call")
+        }
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._methods))  # functions read them as they are freed
+        prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+        self._new = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
+        self.enter: Callable[..., bool] = self._new(ctypes.addressof(self._methods["enter"]), (), None)
+
+    def function(self, code: Array, status: Array, results: Sequence[object], general: Step) -> Step:
+        """From inputs to a list of outputs, for a program that cannot fail and whose arena fits the stack.
+
+        `results` has each output's (shape, dtype). Inputs that are not dense are left to `general`.
+        """
+        bound = code, status, np.empty, tuple(results), general
+        return self._new(ctypes.addressof(self._methods["call"]), bound, None)  # type: ignore[no-any-return]
+
+
+@functools.cache
 def runtime() -> Runtime:
-    library = Library(source(), ("enter", "each"))
-    library.pin()
-    # A built-in function (METH_FASTCALL) is called in a twentieth of the time that ctypes takes.
-    method = _MethodDef(b"enter", library.addresses["enter"], 0x80, None)
-    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    enter = prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(method), method, None)
-    return Runtime(enter, library.addresses["each"])
+    return Runtime()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -18,12 +19,13 @@ from pullback.core.state import setting, state
 from pullback.core.tensor import Tensor
 from pullback.cpu.assembler import ALIGNMENT, ERROR, UNREPORTED, Address, Assembler, Routine
 from pullback.cpu.interpreter import Step
-from pullback.cpu.runtime import FATAL, REPORTED, runtime
+from pullback.cpu.runtime import FATAL, REPORTED, STACK_BYTES, runtime
 from pullback.cpu.tiers import compile_mode
 from pullback.errors import OutOfMemoryError
 from pullback.ops import views
 
 _ALIAS = Routine("reshape", lambda *_: None)
+_SMALL_BYTES = 1 << 20
 _KEPT_BYTES = 1 << 28  # a larger arena is freed after its call
 _arenas: list[
     Array
@@ -92,7 +94,7 @@ def inlined(program: Program) -> Routine | None:
 
 
 def traced(f: Callable[..., Sequence[Tensor]], *operands: Spec) -> Routine | None:
-    """A function from tensors to a list of tensors as one routine, or None if some op of it runs in Python."""
+    """A function from tensors to a list of tensors as one routine, or None if an op of it runs in Python."""
     with setting("engine", None):
         program, captured = stage(f, operands)
     return inlined(program.closed_over(captured))
@@ -137,6 +139,13 @@ class Segment:
         if status is not _NO_FAILURES and status[REPORTED]:
             self._report(status)
         return outputs
+
+    def fastest(self) -> Step:
+        """`run`, or for a small program an equal function that is native code from its first instruction."""
+        nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._results)
+        if self._failures or self.arena_bytes > STACK_BYTES or nbytes > _SMALL_BYTES:
+            return self.run
+        return runtime().function(self._code, _NO_FAILURES, self._results, self.run)
 
     def _report(self, status: Array) -> None:
         for failure, word in self._failures.items():

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
+import gc
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from pullback.compiler.schedule import schedule
 from pullback.core.dtypes import Array
 from pullback.core.engine import BackendKind, Executable
 from pullback.core.program import Program
-from pullback.cpu.interpreter import Interpreter
+from pullback.cpu.interpreter import Interpreter, Step
 from pullback.errors import ArgumentError
+from pullback.ops.call import replay
+from pullback.ops.elementwise import Elementwise
 
 if TYPE_CHECKING:
     from pullback.cpu.compiled import Compiled
@@ -21,61 +26,7 @@ if TYPE_CHECKING:
 _OP = 2000
 _HOT = 1 << 22
 _TURNS = 32  # taken for a loop whose count is not known
-
-
-def _work(program: Program, overhead: int) -> int:
-    total = 0
-    for _, inputs, outputs, params in program.equations:
-        total += overhead + max(atom.spec.size for atom in inputs + outputs)
-        for body in params.get("branches") or params.values():
-            if isinstance(body, Program):
-                turns = params.get("length", _TURNS if "test" in params else 1)
-                total += turns * _work(body, _OP if turns > 1 else overhead)
-    return total
-
-
-class Tiered(Executable):
-    """Runs op by op until that has cost a good part of what compiling would."""
-
-    def __init__(self, program: Program, at_once: bool) -> None:
-        self._program, self._spent, self._work = program, 0, _work(program, _OP)
-        self._run: Callable[..., Sequence[Array]] = self._cold
-        if at_once or _work(program, 0) >= _HOT:
-            self.optimize()
-
-    @functools.cached_property
-    def _compiled(self) -> Compiled:
-        from pullback.cpu.compiled import Compiled
-
-        return Compiled(self._program)
-
-    @functools.cached_property
-    def _interpreter(self) -> Interpreter:
-        return _interpreter(self._program)
-
-    def optimize(self) -> None:
-        self._run = self._compiled.fastest
-        vars(self).pop("_interpreter", None)
-
-    def _cold(self, *inputs: Array) -> Sequence[Array]:
-        if self._spent >= _HOT:
-            self.optimize()
-            return self._run(*inputs)
-        self._spent += self._work
-        return self._interpreter.run(*inputs)
-
-    def run(self, *inputs: Array) -> Sequence[Array]:
-        return self._run(*inputs)
-
-    def explain(self) -> str:
-        return self._compiled.explain()
-
-    def profile(self, *inputs: Array) -> list[tuple[str, float]]:
-        return self._compiled.profile(*inputs)
-
-
-def _interpreter(program: Program) -> Interpreter:
-    return Interpreter(schedule(program, BackendKind.CPU, fusing=False))
+_LONG = 1000  # equations
 
 
 def compile_mode() -> str:
@@ -86,7 +37,90 @@ def compile_mode() -> str:
     return mode if os.name == "posix" else "never"  # the thread pool is written for POSIX
 
 
+def _work(program: Program, overhead: int) -> int:
+    """Of one run op by op, where an op costs `overhead` besides its elements, and `_OP` in a loop."""
+    total = 0
+    for op, inputs, outputs, params in program.equations:
+        total += overhead + max([atom.spec.size for atom in inputs + outputs])
+        if op.core_ranks:
+            total += _OP * math.prod(inputs[0].spec.shape[: -op.core_ranks[0]])
+        for body in (params.get("branches") or params.values()) if op.compiled else ():
+            if isinstance(body, Program):
+                turns = params.get("length", _TURNS if "test" in params else 1)
+                total += turns * _work(body, _OP if turns > 1 else overhead)
+    return total
+
+
+@contextmanager
+def _uncollected(program: Program) -> Iterator[None]:
+    """A pass over a long program makes many objects and no garbage. Looking for it doubles the time."""
+    pauses = len(program.equations) > _LONG and gc.isenabled()
+    if pauses:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pauses:
+            gc.enable()
+
+
+class Tiered(Executable):
+    """Runs a scheduled program op by op, until that has cost a good part of what compiling would."""
+
+    def __init__(self, program: Program, at_once: bool = False) -> None:
+        self._program, self._spent, self._work = program, 0, _work(program, _OP)
+        self._native: Step | None = None
+        if at_once or (self._work >= _HOT and _work(program, 0) >= _HOT):
+            self.optimize()
+
+    @functools.cached_property
+    def _compiled(self) -> Compiled:
+        from pullback.cpu.compiled import Compiled
+
+        with _uncollected(self._program):
+            return Compiled(self._program)
+
+    @functools.cached_property
+    def _interpreted(self) -> Step:
+        with _uncollected(self._program):
+            return Interpreter(self._program).fastest()
+
+    def optimize(self) -> None:
+        self._native = self._compiled.fastest
+        vars(self).pop("_interpreted", None)
+
+    def run(self, *inputs: Array) -> Sequence[Array]:
+        if self._native:
+            return self._native(*inputs)
+        if self._spent >= _HOT:
+            self.optimize()
+            return self.run(*inputs)
+        self._spent += self._work
+        return self._interpreted(*inputs)
+
+    def explain(self) -> str:
+        return self._compiled.explain()
+
+    def profile(self, *inputs: Array) -> list[tuple[str, float]]:
+        return self._compiled.profile(*inputs)
+
+
 def executable(program: Program) -> Executable:
-    """What runs `program`."""
+    """What runs a whole program."""
     mode = compile_mode()
-    return _interpreter(program) if mode == "never" else Tiered(program, mode == "always")
+    with _uncollected(program):
+        program = schedule(program, BackendKind.CPU, fusing=False)
+    return Interpreter(program) if mode == "never" else Tiered(program, mode == "always")
+
+
+def eager_step(program: Program) -> Step:
+    """What runs one eager op. An elementwise pullback is many NumPy calls, so it may be compiled."""
+    derivative = program.equations[0].op is replay
+    program = schedule(program, BackendKind.CPU, fusing=False)
+    if (
+        derivative
+        and all(isinstance(e.op, Elementwise) for e in program.equations)
+        and compile_mode() != "never"
+    ):
+        return Tiered(program).run
+    return Interpreter(program).fastest()

@@ -89,7 +89,7 @@ def transposer(itemsize: int) -> int:
 def transposing(
     dimensions: Sequence[Dimension], itemsize: int
 ) -> Callable[[Assembler, Address, Address], None] | None:
-    """What copies by these (source, target) strides, if each is 1 in a dimension of its own that is not tiny."""
+    """What copies by these (source, target) strides, if each is 1 in its own, not tiny, dimension."""
     columns, rows = (next((d for d in dimensions if d.strides[i] == 1), None) for i in (0, 1))
     if (
         not columns

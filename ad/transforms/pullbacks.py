@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from pullback.core.caching import BoundedCache
-from pullback.core.eager import is_eager
+from pullback.core.eager import EAGER, cached_plan, plan_under
 from pullback.core.primitive import AnyOp, Params
 from pullback.core.program import Program
 from pullback.core.spec import Spec
 from pullback.core.staging import stage
-from pullback.core.state import setting
+from pullback.core.state import setting, state
 from pullback.core.tensor import Tensor
 from pullback.ops.call import replay
 from pullback.transforms.linear import Tangents, is_inexact, push, transpose_program
+
+Pull = Callable[[Sequence[Tensor], Tangents], Tangents]
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+    """What selects those items, as a sequence even if there is one or none."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1)) if positions else lambda _: ()
 
 
 class Pullback:
@@ -47,19 +58,22 @@ class Pullback:
         self._known = [var.spec for var in known]
         inputs = [*known, *program.inputs[first + count :]]
         self._program = Program(inputs, program.constants, program.equations, program.outputs)
-        self._transposes: BoundedCache[tuple[bool, ...], Callable[..., Tangents]] = BoundedCache(64)
+        self._transposes: BoundedCache[tuple[bool, ...], Pull] = BoundedCache(64)
+        self.save = _picker(self.saved)
+        # The cotangents of the active operands, from the saved values and the results' cotangents.
+        self.pull: Pull = self._pull
 
-    def __call__(self, saved: Sequence[Tensor], cotangents: Tangents) -> Tangents:
-        """The cotangents of the active operands, from those of the results."""
-        if len(cotangents) == 1:
-            present: tuple[bool, ...] = (True,)
-        else:
-            present = tuple(ct is not None for ct, live in zip(cotangents, self.live) if live)
-            cotangents = [ct for ct in cotangents if ct is not None]
+    def _pull(self, saved: Sequence[Tensor], cotangents: Tangents) -> Tangents:
+        if len(cotangents) == 1:  # it is never absent, so one transpose does for all later calls
+            self.pull = self._transposes.get((True,)) or self._transposes.put(
+                (True,), self._transposed((True,))
+            )
+            return self.pull(saved, cotangents)
+        present = tuple(ct is not None for ct, live in zip(cotangents, self.live) if live)
         run = self._transposes.get(present) or self._transposes.put(present, self._transposed(present))
-        return run(*self._captured, *saved, *cotangents)
+        return run(saved, [ct for ct in cotangents if ct is not None])
 
-    def _transposed(self, present: Sequence[bool]) -> Callable[..., Tangents]:
+    def _transposed(self, present: Sequence[bool]) -> Pull:
         found: list[bool] = []
 
         def adjoint(*values: Tensor) -> list[Tensor]:
@@ -72,13 +86,28 @@ class Pullback:
         specs = [spec for spec, p in zip(self._program.output_specs, present) if p]
         with setting("engine", None):
             program, captured = stage(adjoint, self._known + specs)
-        if all(found) and not captured and all(atom in program.inputs for atom in program.outputs):
-            positions = [program.inputs.index(atom) for atom in program.outputs]
-            return lambda *values: [values[i] for i in positions]
+        held, complete = (*captured, *self._captured), all(found)
+        if complete and not held and all(atom in program.inputs for atom in program.outputs):
+            pick = _picker([program.inputs.index(atom) for atom in program.outputs])
+            return lambda saved, cotangents: pick((*saved, *cotangents))
+        token = object()  # stands for the program and its inputs' specs in the key of a plan
 
-        def run(*values: Tensor) -> Tangents:
-            values = (*captured, *values)
-            pulled = iter(replay(*values, program=program) if is_eager(values) else program.evaluate(*values))
-            return [next(pulled) if f else None for f in found]
+        def pull(saved: Sequence[Tensor], cotangents: Any) -> Tangents:
+            values, key, data = (*held, *saved, *cotangents), [token, state.engine], []
+            for x in values:
+                if x.trace is EAGER:
+                    key.append(x.engine)
+                    data.append(x.data)
+            if len(data) < len(values) or state.trace is not EAGER:
+                pulled = program.evaluate(*values)
+            else:
+                run, specs, engine = cached_plan(tuple(key)) or plan_under(
+                    tuple(key), replay, values, {"program": program}
+                )
+                pulled = [*map(Tensor, run(*data), specs, (engine,) * len(specs))]
+            if complete:
+                return pulled
+            given = iter(pulled)
+            return [next(given) if f else None for f in found]
 
-        return run
+        return pull

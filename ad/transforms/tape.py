@@ -10,11 +10,12 @@ from typing import Any
 
 from pullback.core.caching import BoundedCache, exact_key
 from pullback.core.devices import following
+from pullback.core.eager import EAGER, cached_plan
 from pullback.core.primitive import AnyOp, Params
 from pullback.core.state import state
 from pullback.core.tensor import Tensor, Trace, Tracer
 from pullback.errors import DTypeError, ShapeError
-from pullback.ops import scalar, views
+from pullback.ops import views
 from pullback.ops.transfer import place
 from pullback.transforms import boundary
 from pullback.transforms.linear import Tangents, fit_cotangent, has_jvp, is_inexact
@@ -112,36 +113,43 @@ class Tape(Trace):
         if self.closed:
             self.check_open()
         parts: list[Hashable] = [op]
-        primals, parents = [], []
+        signature: list[Hashable] = [op, state.engine]  # the key of its eager plan, if the primals are plain
+        primals, parents, data = [], [], []
         for x in operands:
+            parts += x.spec, x.trace is self
             if x.trace is self:
-                primals.append(x.primal)
                 parents.append(x.node)
-                parts += x.spec, True
-            else:
-                primals.append(x)
-                parts += x.spec, False
+                x = x.primal
+            primals.append(x)
+            if x.trace is EAGER:
+                signature += x.spec, x.engine
+                data.append(x.data)
         if self is BASE and not state.recording:
             return op(*primals, **params)
         if op.vjp_rule:
             return self._by_vjp_rule(op, primals, params, tuple(parts[2::2]), parents)
-        key = (*parts, exact_key(params)) if params else tuple(parts)
+        if params:
+            signature.append(exact_key(params))
+        key = (*parts, signature[-1]) if params else tuple(parts)
         pullback = _pullbacks.get(key)
         if pullback is None:
             specs, active = [x.spec for x in primals], [x.trace is self for x in operands]
             if not has_jvp(op, active) and any(map(is_inexact, op.infer(specs, params))):
                 return op.require(op.decomposition, "jvp or vjp")(*operands, **params)
             pullback = _pullbacks.put(key, Pullback(op, specs, params, active))
-        result = op(*primals, **params)
-        pull = state.debug(op, pullback) if state.debug else pullback
+        plain = len(data) == len(primals) and state.trace is EAGER and not op.multiple
+        if plain and (plan := cached_plan(tuple(signature))):
+            result = Tensor(plan[0](*data)[0], plan[1][0], plan[2])
+        else:
+            result = op(*primals, **params)
+        pull = state.debug(op, pullback.pull) if state.debug else pullback.pull
         if op.multiple:
             values = (*primals, *result)
             return self._fork(result, pullback.live, pull, [values[i] for i in pullback.saved], parents)
         if not pullback.live[0]:
             return result
         primals.append(result)
-        saved = tuple([primals[i] for i in pullback.saved]) if pullback.saved else ()
-        return Taped(self, result, Node(pull, saved, tuple(parents)))
+        return Taped(self, result, Node(pull, pullback.save(primals), tuple(parents)))
 
     def _by_vjp_rule(
         self,
@@ -195,7 +203,7 @@ def backpropagate(roots: Sequence[Node | None], seeds: Tangents, release: bool =
     """The cotangent of each input that the roots depend on. `release` frees saved values on the way."""
     sums: dict[Node, Any] = {}
     queue: list[tuple[int, Node]] = []
-    add, push, pop = scalar.add, heapq.heappush, heapq.heappop
+    push, pop = heapq.heappush, heapq.heappop
     found: dict[Node, Tensor] = {}
     nodes, cotangents = roots, seeds
     while True:
@@ -203,7 +211,7 @@ def backpropagate(roots: Sequence[Node | None], seeds: Tangents, release: bool =
             if cotangent is None or parent is None:
                 continue
             if parent in sums:
-                sums[parent] = add(sums[parent], cotangent)
+                sums[parent] += cotangent
             else:
                 sums[parent] = cotangent
                 push(queue, (parent.order, parent))

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from pullback.compiler.region import Access, Node, Region, Sink, Space
 from pullback.core.dtypes import DType, float64, int64, real_of
 from pullback.core.spec import Shape, Spec, dense_strides
-from pullback.cpu import functions, fused
+from pullback.cpu import functions
 from pullback.cpu.assembler import Address, Assembler, Routine
+from pullback.cpu.fused import routine as fused_routine
 from pullback.cpu.ir import Builder, Pointer, Value
 from pullback.cpu.segment import traced
 from pullback.ops.gather import gather_by_lookup
@@ -41,7 +42,7 @@ def _placing(part: Spec, whole: Spec, starts: Shape, steps: Shape) -> Routine:
     nodes = tuple(Node("load", real_of(part.dtype), (), (0, i), False) for i in parts)
     region = Region(nodes, (Sink("store", tuple(parts), 1),), (part.dtype, part.dtype))
     accesses = Access(0, 0, (), dense_strides(tuple(sizes))), Access(1, offset, (), tuple(strides))
-    return fused.routine(part, region=region, space=Space((), tuple(sizes), accesses, ()), results=[whole])
+    return fused_routine(part, region=region, space=Space((), tuple(sizes), accesses, ()), results=[whole])
 
 
 def unslice(x: Spec, *, starts: Shape, steps: Shape, shape: Shape) -> Routine:

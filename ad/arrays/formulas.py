@@ -145,16 +145,16 @@ def nan_to_num(
     neginf: float | None = None,
 ) -> Tensor:
     """`x` with numbers in place of NaN and the infinities: by default 0 and the largest finite ones."""
-    x = operand(x)
-    if x.dtype.kind not in "fc":
-        return x
-    largest = float(np.finfo(x.dtype).max)
+    values = operand(x)
+    if values.dtype.kind not in "fc":
+        return values
+    largest = float(np.finfo(values.dtype).max)
     high, low = float(largest if posinf is None else posinf), float(-largest if neginf is None else neginf)
 
     def finite(y: Tensor) -> Tensor:
         return ew.where(y != y, float(nan), ew.where(y == math.inf, high, ew.where(y == -math.inf, low, y)))
 
-    return ew.by_parts(finite, x)
+    return ew.by_parts(finite, values)
 
 
 def deg2rad(x: ArrayLike, /) -> Tensor:

@@ -190,14 +190,14 @@ def broadcast_arrays(*arrays: ArrayLike) -> list[Tensor]:
 def tile(x: ArrayLike, /, reps: Any) -> Tensor:
     """`x` repeated whole, `reps` times along each of its last axes."""
     counts = [as_size("tile", count) for count in as_shape("tile", reps)]
-    x = _at_least(len(counts), x)
-    for axis, count in enumerate(counts, x.ndim - len(counts)):
+    y = _at_least(len(counts), x)
+    for axis, count in enumerate(counts, y.ndim - len(counts)):
         if count != 1:
-            before, after = x.shape[:axis], x.shape[axis:]
+            before, after = y.shape[:axis], y.shape[axis:]
             outer, inner = math.prod(before), math.prod(after)
-            copies = views.broadcasted(views.reshaped(x, (outer, 1, inner)), (outer, count, inner))
-            x = views.reshaped(copies, (*before, count * after[0], *after[1:]))
-    return x
+            copies = views.broadcasted(views.reshaped(y, (outer, 1, inner)), (outer, count, inner))
+            y = views.reshaped(copies, (*before, count * after[0], *after[1:]))
+    return y
 
 
 def sliced(x: Tensor, picks: Mapping[int, range]) -> Tensor:
@@ -228,19 +228,19 @@ def fliplr(x: ArrayLike, /) -> Tensor:
 
 def roll(x: ArrayLike, /, shift: Any, axis: Axes = None) -> Tensor:
     """`x` shifted in a circle along each of `axis`; by default, as if it were flat."""
-    x = operand(x)
+    y = operand(x)
     if axis is None:
-        return views.reshaped(roll(ravel(x), shift, 0), x.shape)
-    shifts, axes = as_shape("roll", shift), [as_axis("roll", a, x.ndim) for a in as_shape("roll", axis)]
+        return views.reshaped(roll(ravel(y), shift, 0), y.shape)
+    shifts, axes = as_shape("roll", shift), [as_axis("roll", a, y.ndim) for a in as_shape("roll", axis)]
     (count,) = spec.broadcast_shapes("roll", (len(shifts),), (len(axes),))
     for i in range(count):
         along = axes[i % len(axes)]
-        n = x.shape[along]
+        n = y.shape[along]
         if cut := n and -shifts[i % len(shifts)] % n:
-            x = assemble.concatenate(
-                *(sliced(x, {along: r}) for r in (range(cut, n), range(cut))), axis=along
+            y = assemble.concatenate(
+                *(sliced(y, {along: r}) for r in (range(cut, n), range(cut))), axis=along
             )
-    return x
+    return y
 
 
 def _parts(name: str, arrays: Iterable[ArrayLike]) -> list[Tensor]:

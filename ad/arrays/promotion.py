@@ -39,7 +39,7 @@ def operand(x: ArrayLike) -> Tensor:
 
 
 def beside(x: ArrayLike, *others: object) -> Tensor:
-    """`operand(x)`, on the device of `others` if it has none. An op on it alone would go to the default one."""
+    """`operand(x)`, on the device of `others` if it has none. An op on it alone would use the default."""
     y = operand(x)
     engine = next((other.engine for other in others if isinstance(other, Tensor) and other.engine), None)
     return place(y, engine) if engine else y

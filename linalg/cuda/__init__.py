@@ -1,9 +1,9 @@
 """The linalg primitives on CUDA: our own kernels for small matrices, cuSOLVER and cuBLAS for the rest."""
 
-from pullback.extend import BackendKind, lazy
+from pullback.extend import BackendKind, MultiPrimitive, Primitive, lazy
 from pullback.linalg import primitives
 
-_PLANS = {
+_PLANS: dict[Primitive | MultiPrimitive, str] = {
     primitives.lu: "lu:plan_lu",
     primitives.pivots_to_permutation: "lu:plan_permutation",
     primitives.full_pivot_lu: "lu:plan_full_pivot_lu",

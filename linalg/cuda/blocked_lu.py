@@ -10,7 +10,7 @@ from pullback.linalg.cuda.recipe import Recipe
 from pullback.linalg.cuda.substitution import Sweep, solve_in_place
 
 _THREADS, _REGISTER_BYTES = 512, 256  # of a panel's block, and of the rows that each of its threads holds
-_MAX_ROWS_EACH, _MIN_WIDTH, _MAX_WIDTH = 8, 4, 32
+_MAX_ROWS_EACH, _MIN_WIDTH, _MAX_WIDTH = 4, 4, 32
 
 
 def _panel_shape(a: Matrices) -> tuple[int, int]:

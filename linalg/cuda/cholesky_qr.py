@@ -19,10 +19,12 @@ from pullback.linalg.cuda.substitution import Sweep, solve_in_place
 _MIN_COLUMNS, _MAX_COUNT = 32, 1024
 
 
-@catalogue.entry("linalg.check_gram", samples=[(sample("complex64", 99), 0)])
-def check_gram(gram: Matrices, rejected: int) -> Launch:
+@catalogue.entry("linalg.check_gram", samples=[(sample("complex64", 99), 0.5, 0)])
+def check_gram(gram: Matrices, tolerance: float, rejected: int) -> Launch:
     """Rejects the matrices whose Gram matrix is far from the identity."""
-    return kernel(f"cholesky_qr:check_gram<{gram.ctype}>", gram.count * gram.columns, 128, gram, rejected)
+    return kernel(
+        f"cholesky_qr:check_gram<{gram.ctype}>", gram.count * gram.columns, 128, gram, tolerance, rejected
+    )
 
 
 @catalogue.entry("linalg.check_signs", samples=[(sample("complex64", 99), 0)])
@@ -53,7 +55,7 @@ def factor(recipe: Recipe, a: Matrices, q: Matrices, r: Matrices) -> None:
     for triangle in (first, second):
         multiply(recipe, x.H, x, gram.T)  # so `gram` is the conjugate, and its lower factor is R^T
         if triangle is second:
-            recipe.launch(check_gram(gram, rejected))
+            recipe.launch(check_gram(gram, 0.5, rejected))  # then its condition number is at most 3
         cholesky.factor(recipe, gram, triangle.T, ignored)
         solve_in_place(recipe, triangle.T, x.T, True, Sweep.GENERAL)
     multiply(recipe, second, first, r)

@@ -9,11 +9,11 @@ from the Gram matrix of B, which is computed afresh each round, in one of three 
 - The eigenvectors of small windows on its diagonal, by Jacobi's method, for ties and near ties.
 - The exponential of all the small angles at once, which converges quadratically and needs only gemm.
 
-If that does not settle, cuSOLVER's gesvd supplies the last turn.
+If that does not settle, or syevd fails, cuSOLVER's gesvd supplies the last turn.
 """
 
+import itertools
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from pullback.extend import real_of
 from pullback.gpu import Launch, catalogue, data_type
 from pullback.linalg.cuda import householder
 from pullback.linalg.cuda.blas import multiply
+from pullback.linalg.cuda.cholesky_qr import check_gram
 from pullback.linalg.cuda.copies import copy, flip_columns, set_identity
 from pullback.linalg.cuda.eigh import eigh_problem, jacobi_eigh
 from pullback.linalg.cuda.launches import kernel
@@ -74,7 +75,6 @@ def extract(gram: Matrices, stack: Matrices, u: Matrices, s: int, vh: Matrices) 
 
 def factor(recipe: Recipe, a: Matrices, u: Matrices, s: Matrices, vh: Matrices, info: Matrices) -> None:
     """Decomposes well scaled matrices one by one. `u` and `vh` are empty if they are not wanted."""
-    recipe.clear(info.address, info.nbytes)
     solver = _Solver(recipe, *(next(iter(x)) for x in (a, u, vh)))
     for views in zip(a, u, s, vh, info):
         recipe.call("cusolver syevd, cublas gemm", solver.run, *views, recipe.scratch, capturable=False)
@@ -84,86 +84,89 @@ class _Solver:
     """The stages of the method, and the loop that picks among them."""
 
     def __init__(self, recipe: Recipe, a: Matrices, u: Matrices, vh: Matrices) -> None:
-        (m, n), dtype = a.shape, a.dtype
-        self._recipe, self._n, self._itemsize = recipe, n, dtype.itemsize
-        self._epsilon, self._completes, self._has_vectors = (
-            float(np.finfo(dtype).eps),
-            u.columns > n,
-            u.size > 0,
-        )
-        self._stack, self._spare = (recipe.temporary(dtype, 1, m + vh.rows, n) for _ in range(2))
-        self._b = self._stack[:m, :]
-        self._gram, self._turn, self._angles = (recipe.temporary(dtype, 1, n, n) for _ in range(3))
-        self._values, self._found = (
-            recipe.temporary(real_of(dtype), 1, 1, n),
-            recipe.reserve(_FINDINGS.itemsize),
-        )
+        (m, n), dtype, stage = a.shape, a.dtype, recipe.stage
         a, u, vh = (replace(x, address=Address(slot)) for slot, x in enumerate((a, u, vh)))
+        self._engine, self._n, self._u = recipe.engine, n, u
+        self._epsilon = float(np.finfo(dtype).eps)
+        self._stack = recipe.temporary(dtype, 1, m + vh.rows, n)
+        self._b = self._stack[:m, :]
+        self._gram, self._turn = (recipe.temporary(dtype, 1, n, n) for _ in range(2))
+        self._values = recipe.temporary(real_of(dtype), 1, 1, n)
+        self._found = recipe.reserve(_FINDINGS.itemsize)
+        self._begin = stage(self._write_begin, a)
+        self._syevd = stage(self._write_syevd, *map(Address, range(4)))
+        self._windows = [stage(self._write_windows, start) for start in (0, _WINDOW // 2)]
+        self._extract = stage(Recipe.launch, extract(self._gram, self._stack, u, Address(0), vh))
+        self._complete = stage(self._write_complete, u)
 
-        self._begin = recipe.stage(self._write_begin, a)
-        self._advance = recipe.stage(self._write_advance)
-        self._survey = recipe.stage(
-            self._write_survey, 2 * math.sqrt(m) * self._epsilon, Address(0), Address(1)
-        )
-        self._diagonalize = recipe.stage(self._write_diagonalize, *map(Address, range(4)))
-        self._windows = [recipe.stage(self._write_windows, start) for start in (0, _WINDOW // 2)]
-        self._terms = [recipe.stage(self._write_term, k) for k in range(1, _MAX_DEGREE + 1)]
-        self._last_terms = [recipe.stage(set_identity, self._partial_sum(k)) for k in (0, 1)]
-        self._last_resort = recipe.stage(self._write_gesvd, Address(0))
-        self._extract = recipe.stage(Recipe.launch, extract(self._gram, self._stack, u, Address(0), vh))
-        self._complete = recipe.stage(self._write_complete, u)
+        # The stages above need neither of these, so their workspaces may lie on top of them.
+        self._spare, self._angles = (recipe.temporary(dtype, 1, rows, n) for rows in (m + vh.rows, n))
+        self._check = stage(self._write_check, Address(0))
+        self._advance = stage(self._write_advance)
+        self._survey = stage(self._write_survey, 2 * math.sqrt(m) * self._epsilon, Address(0), Address(1))
+        self._terms = [stage(self._write_term, k) for k in range(1, _MAX_DEGREE + 1)]
+        self._last_terms = [stage(set_identity, self._partial_sum(k)) for k in (0, 1)]
+        self._gesvd = stage(self._write_gesvd, Address(0))
 
     def run(self, a: int, u: int, s: int, vh: int, info: int, scratch: int) -> None:
-        engine, n = self._recipe.engine, self._n
-
-        def look(leading: int = n, damping: int = 1) -> Findings:
-            self._survey(leading, damping, scratch)
-            return Findings(*engine.read(scratch + int(self._found), _FINDINGS)[0].tolist())
-
-        def turn(stage: Callable[..., object], *args: int) -> None:
-            stage(*args, scratch)
-            self._advance(scratch)
-
-        def turn_by_angles(norm: float, leading: int = n) -> None:
-            if norm > 1:
-                norm = look(leading, math.ceil(norm)).norm
-            errors = (norm ** (k + 1) / math.factorial(k + 1) for k in range(1, _MAX_DEGREE))
-            degree = 1 + sum(error > self._epsilon / 4 for error in errors)
-            self._last_terms[degree % 2](scratch)
-            for term in self._terms[degree - 1 :: -1]:
-                term(scratch)
-            self._advance(scratch)
-
-        def diagonalize(start: int) -> bool:
-            corner = scratch + int(self._turn.address) + start * (n + 1) * self._itemsize
-            turn(self._diagonalize, start, n - start, corner, info)
-            return not engine.read(info, np.int32)[0]
-
+        """Decomposes one matrix."""
         self._begin(a, scratch)
-        if not diagonalize(0):
-            return
-        windows = streak = 0
+        found = self._orthogonalize(info, scratch)
+        if not found:
+            self._gesvd(info, scratch)
+            self._advance(scratch)
+        self._extract(s, u, vh, scratch)
+        if not found or found.vanishing or self._u.columns > self._n:
+            self._complete(0, u, scratch)
+
+    def _orthogonalize(self, info: int, scratch: int) -> Findings | None:
+        """The findings once the columns are orthogonal, or None if they would not become so."""
+        if not self._diagonalize(0, info, scratch):
+            return None
+        offsets, streak = itertools.cycle(self._windows), 0
         for _ in range(_MAX_ROUNDS):
-            if not (found := look()).coupled:
-                break
+            found = self._look(self._n, 1, scratch)
+            if not found.coupled:
+                return found
             streak = streak + 1 if found.steep and not found.spread and streak < 2 else 0
             if streak:
-                turn(self._windows[windows % 2])
-                windows += 1
+                next(offsets)(scratch)
+                self._advance(scratch)
             elif found.spread:
-                start = n - found.unsettled
+                start = self._n - found.unsettled
                 if start:  # what the trailing columns hold of the leading ones would drown them
-                    turn_by_angles(look(start).norm, start)
-                if not diagonalize(start):
-                    return
+                    self._turn_by_angles(self._look(start, 1, scratch).norm, start, scratch)
+                if not self._diagonalize(start, info, scratch):
+                    return None
             else:
-                turn_by_angles(found.norm)
-        else:
-            turn(self._last_resort, info)
-            found = look()
-        self._extract(s, u, vh, scratch)
-        if self._has_vectors and (self._completes or found.vanishing or found.coupled):
-            self._complete(0, u, scratch)
+                self._turn_by_angles(found.norm, self._n, scratch)
+        return None
+
+    def _look(self, leading: int, damping: int, scratch: int) -> Findings:
+        self._survey(leading, damping, scratch)
+        return Findings(*self._engine.read(scratch + int(self._found), _FINDINGS)[0].tolist())
+
+    def _diagonalize(self, start: int, info: int, scratch: int) -> bool:
+        """Turns the columns from `start` on by their eigenvectors, unless those are not to be had."""
+        corner = scratch + int(self._turn[start:, start:].address)
+        self._syevd(start, self._n - start, corner, info, scratch)
+        self._check(info, scratch)
+        if self._engine.read(info, np.int32)[0]:
+            return False
+        self._advance(scratch)
+        return True
+
+    def _turn_by_angles(self, norm: float, leading: int, scratch: int) -> None:
+        if norm > 1:
+            norm = self._look(leading, math.ceil(norm), scratch).norm
+        errors = (norm ** (k + 1) / math.factorial(k + 1) for k in range(1, _MAX_DEGREE))
+        degree = 1 + sum(error > self._epsilon / 4 for error in errors)
+        for stage in (self._last_terms[degree % 2], *self._terms[degree - 1 :: -1], self._advance):
+            stage(scratch)
+
+    def _write_check(self, stage: Recipe, info: int) -> None:
+        multiply(stage, self._turn.H, self._turn, self._angles)
+        stage.launch(check_gram(self._angles, 16 * (self._n + 8) * self._epsilon, info))
 
     def _write_begin(self, stage: Recipe, a: Matrices) -> None:
         stage.launch(copy(a, self._b))
@@ -179,7 +182,7 @@ class _Solver:
         stage.clear(self._found, _FINDINGS.itemsize)
         stage.launch(survey(self._gram, self._angles, self._found, tolerance, leading, damping))
 
-    def _write_diagonalize(self, stage: Recipe, start: int, size: int, corner: int, info: int) -> None:
+    def _write_syevd(self, stage: Recipe, start: int, size: int, corner: int, info: int) -> None:
         solver, n = stage.engine.cusolver, self._n
 
         def problem(size: int, corner: int) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from pullback.linalg.cuda.lu import follow_swaps
 from pullback.linalg.cuda.matrices import Matrices, sample
 from pullback.linalg.cuda.recipe import Recipe
 
-_MAX_SMALL, _MAX_TINY = 128, 16
+_MAX_TINY, _MAX_SMALL, _MAX_SMALL_ROWS = 16, 88, 512
 _MAX_CHAIN_WORK = 1 << 30  # rows times columns squared; above it, the vendor's blocked updates win by far
 
 _SAMPLES = [sample("float32", 9), sample("complex128", 40)]
@@ -61,8 +61,8 @@ def pivoted_steps(a: Matrices, tau: int, norms: int, permutation: int) -> list[L
 
 def is_small(recipe: Recipe, a: Matrices, q: Matrices) -> bool:
     """Whether `small_qr` takes the matrices."""
-    short = max(a.shape) <= _MAX_SMALL or (a.rows <= 4 * _MAX_SMALL and a.columns <= WARP)
-    return short and fits(small_qr(a, q, a, 0), recipe.engine.shared_memory)
+    short = a.rows <= _MAX_SMALL_ROWS and a.rows * max(a.columns, q.columns) <= _MAX_SMALL**2
+    return a.columns <= _MAX_SMALL and short and fits(small_qr(a, q, a, 0), recipe.engine.shared_memory)
 
 
 def can_chain(recipe: Recipe, a: Matrices, q: Matrices) -> bool:

@@ -34,7 +34,7 @@ class Recipe:
         """The work of `write(recipe, *args)` as a function that one of this recipe's calls may call at will.
 
         It takes an integer for each slot of `Address` that the work uses, and then this recipe's `scratch`.
-        What a stage reserves lasts only while it runs.
+        What a stage reserves lasts only while it runs, and overlaps whatever this recipe reserves later.
         """
         stage = Recipe(self.engine)
         stage._reserved = self._reserved

@@ -23,14 +23,14 @@ def jacobi_kernel(name: str, a: Matrices, slices: int, height: int, width: int, 
     return team_kernel(path, a.count, threads, nbytes, a, *args, threads, pitch, nbytes)
 
 
-@catalogue.entry("linalg.normalize", samples=[(sample(t, 99), 0) for t in ("float32", "complex128")])
-def normalize(a: Matrices, levels: int) -> list[Launch]:
-    """Scales dense matrices, stored by columns, to entries of about 1."""
+@catalogue.entry("linalg.normalize", samples=[(sample(t, 99), True, 0) for t in ("float32", "complex128")])
+def normalize(a: Matrices, hermitian: bool, levels: int) -> list[Launch]:
+    """Scales dense matrices, stored by columns, into the range that cuSOLVER is safe in."""
     size = a.rows * a.columns
     grid = a.count, min(ceil_div(size, 2048), 512)
     return [
         kernel(f"spectral:find_level<{a.ctype}>", grid, 256, a.address, size, levels),
-        kernel(f"spectral:normalize<{a.ctype}>", grid, 256, a.address, size, a.rows, levels),
+        kernel(f"spectral:normalize<{a.ctype}>", grid, 256, a.address, size, a.rows, hermitian, levels),
     ]
 
 
@@ -47,7 +47,7 @@ def normalized(
 ) -> Iterator[Matrices]:
     """A finite, well scaled copy of `a` by columns, from which the block computes `values` and `info`."""
     work, levels = by_columns(recipe, a, part), recipe.zeros(4 * a.count)
-    recipe.launch(*normalize(work, levels))
+    recipe.launch(*normalize(work, part is Part.HERMITIAN, levels))
     yield work
     recipe.launch(restore(values, levels, info.address))
 

@@ -58,8 +58,9 @@ def assert_close(got, expected, dtype, factor=1.0):
 
 
 def assert_orthonormal(q):
-    gram = adjoint(wide(q)) @ q
-    assert_close(gram, np.broadcast_to(np.eye(q.shape[-1]), gram.shape), q.dtype)
+    """To within the rounding of inner products as long as its columns."""
+    error = np.abs(adjoint(wide(q)) @ q - np.eye(q.shape[-1])) / np.finfo(q.dtype).eps
+    assert error.max(initial=0) <= 2 * (q.shape[-2] + 12), error.max((-2, -1))
 
 
 def assert_permutation(order):

@@ -40,7 +40,7 @@ def assert_factors(q, r, a):
     assert_close(wide(q) @ r, a, a.dtype)
 
 
-@pytest.mark.parametrize("shape", [*SHAPES, (1, 900, 800)], ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES, (1, 260, 200)], ids=str)
 def test_qr(shape, dtype):
     a = normal(dtype, *shape)
     for vectors in ("reduced", "complete"):

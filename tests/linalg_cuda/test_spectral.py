@@ -42,7 +42,9 @@ def check_svd(a, modes=("reduced", "complete")):
         assert (s >= 0).all()
         assert_orthonormal(u)
         assert_orthonormal(adjoint(vh))
-        assert_close(wide(u[..., :k]) * s[:, None] @ vh[:, :k], a, a.dtype)
+        if k:  # backward stability is relative to the largest singular value
+            error = np.abs(wide(u[..., :k]) * s[:, None] @ vh[:, :k] - a).max((-2, -1))
+            assert (error <= (16 + 2 * max(a.shape[-2:]) ** 0.5) * np.finfo(a.dtype).eps * s[:, 0]).all()
     alone, info = compute(primitives.svd, a, vectors="none")
     assert not info.any()
     assert_close(alone[:, None], s[:, None], a.dtype)
@@ -53,10 +55,16 @@ def test_eigh(n, dtype):
     check_eigh(normal(dtype, 9 if n < 20 else 2, n, n))
 
 
-@pytest.mark.parametrize("n", [4, 13, 30, 70])
+@pytest.mark.parametrize("n", [4, 13, 30, 130])
 def test_eigh_of_awkward_matrices(n, dtype):
     a = awkward(dtype, n, n)
     check_eigh(np.concatenate([a, a[:-2] @ adjoint(a[:-2])]))
+
+
+@pytest.mark.parametrize("n", [130, 520])
+def test_eigh_of_matrices_graded_down_to_underflow(n, dtype):
+    a, scales = normal(dtype, n, n), np.logspace(0, np.log10(np.finfo(dtype).tiny) / 2, n)
+    check_eigh(np.stack([a @ adjoint(a) / n * s * s[:, None] for s in (scales, scales[::-1])]).astype(dtype))
 
 
 @pytest.mark.parametrize(

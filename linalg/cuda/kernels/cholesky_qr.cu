@@ -1,12 +1,12 @@
 // The checks of cholesky_qr.py. Each sets `rejected` for the matrices that fail it.
 
-// Whether a Gram matrix is so near the identity that its condition number is at most 3. A block takes a column.
-template <class T> __global__ void check_gram(Matrices<T> gram, int* rejected) {
+// Whether a Gram matrix is within `tolerance` of the identity, in the 1-norm. A block takes a column.
+template <class T> __global__ void check_gram(Matrices<T> gram, Real<T> tolerance, int* rejected) {
   Team team;
   int n = gram.first.rows, index = team.item / n, j = team.item % n;
   Real<T> sum = 0;
   for_range(team, 0, n, [&](int i) { sum += pivot_size(gram[index].at(i, j) - T(i == j)); });
-  if (!(team.sum(sum) <= Real<T>(0.5))) rejected[index] = 1;
+  if (!(team.sum(sum) <= tolerance)) rejected[index] = 1;
 }
 
 // Whether the pivots of `TileLu` settle Householder's signs. They do not where a reflection starts from a

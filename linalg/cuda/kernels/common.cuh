@@ -57,6 +57,13 @@ template <class T> T scaled(T x, int exponent) {
 // The exponent that scales `largest` into [1, 2), or 0 if none does.
 template <class R> int unit_exponent(R largest) { return largest > 0 && isfinite(largest) ? -ilogb(largest) : 0; }
 
+// cuSOLVER's Hermitian eigensolvers return wrong vectors, with or without saying so, when squares underflow
+// inside them. So its input is scaled to about 2^LIFT, and entries far below its rounding are dropped.
+constexpr int LIFT = 16;
+template <class T> T unless_faint(T x) {
+  return largest_part(x) < Real<T>(is_single<T> ? 0x1p-36 : 0x1p-200) * (1 << LIFT) ? T(0) : x;
+}
+
 // Divides by multiplying, even by a subnormal number, whose reciprocal would overflow.
 template <class T> struct Divisor {
   Real<T> boost;

@@ -141,19 +141,19 @@ __global__ __launch_bounds__(512) void panel_lu(Matrices<T> panel, int offset, i
   Matrix<T> a = panel[team.item];
   int m = a.rows, n = a.columns, me = team.rank;
   T* tile = team.shared<T>(0);
-  auto for_panel = [&](auto visit) {
+  int top = me / N, step = team.size / N, rows = me % N < n ? m : 0;
+  T *entries = &a.at(top, me % N), *copies = tile + top * (N + 1) + me % N, in_flight[N * R];
+  i64 pitch = step * a.row_step;
 #pragma unroll
-    for (int e = 0; e < N * R; ++e) {
-      int i = e * (team.size / N) + me / N, j = me % N;
-      if (i < m && j < n) visit(e, a.data[i * a.row_step + j], tile[i * (N + 1) + j]);
-    }
-  };
-  T in_flight[N * R];
-  for_panel([&](int e, T& entry, T&) { in_flight[e] = entry; });
-  for_panel([&](int e, T&, T& copy) { copy = in_flight[e]; });
+  for (int e = 0; e < N * R; ++e) in_flight[e] = top + e * step < rows ? entries[e * pitch] : T(0);
+#pragma unroll
+  for (int e = 0; e < N * R; ++e)
+    if (top + e * step < m) copies[e * step * (N + 1)] = in_flight[e];
   team.sync();
   TileLu<T, N, R, Pivoting> done(team, tile, m, n);
-  for_panel([&](int, T& entry, T& copy) { entry = copy; });
+#pragma unroll 4
+  for (int e = 0; e < N * R; ++e)
+    if (top + e * step < rows) entries[e * pitch] = copies[e * step * (N + 1)];
   if (!Pivoting) return;
 
   moves += team.item * 2 * n;

@@ -51,16 +51,16 @@ __global__ void survey(Matrices<T> grams, Matrices<T> angles, Findings* found, R
   }
 }
 
-// The identity, with the block of `gram` from `start` on, scaled to about 1, in its corner.
+// The identity, with the block of `gram` from `start` on, scaled for cuSOLVER, in its corner.
 template <class T> __global__ void isolate(Matrices<T> grams, Matrices<T> out, int start) {
   Team team;
   Matrix<T> gram = grams.first;
   int j = team.item;
   Real<T> largest = 0;
   for_range(team, start, gram.rows, [&](int i) { largest = fmax(largest, squared_norm(gram, i)); });
-  int exponent = unit_exponent(team.max(largest));
+  int exponent = LIFT + unit_exponent(team.max(largest));
   for_range(team, 0, gram.rows, [&](int i) {
-    out.first.at(i, j) = min(i, j) >= start ? scaled(gram.at(i, j), exponent) : T(i == j);
+    out.first.at(i, j) = min(i, j) >= start ? unless_faint(scaled(gram.at(i, j), exponent)) : T(i == j);
   });
 }
 

@@ -84,8 +84,8 @@ void form_column(const Group& team, const T* v, i64 pitch, const T* tau, int ste
   for (int k = min(j, steps - 1); k >= 0; --k) reflect(team, v + k * pitch, tau[k], x, k, m);
 }
 
-// All of QR in shared memory, with `Size` lanes to a column. It pivots if `permutation` is not null. A team
-// of less than a warp has a thread for each column.
+// All of QR in shared memory, with `Size` lanes to a column. It pivots if `permutation` is not null. There
+// are at most 128 columns, and a team of less than a warp has a thread for each.
 template <class T, int Size>
 __global__ __launch_bounds__(512) void small_qr(Matrices<T> a, Matrices<T> q, Matrices<T> r, int* permutation,
                                                 int team_size, int pitch) {

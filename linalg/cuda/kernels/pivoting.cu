@@ -4,6 +4,7 @@
 // null, gets them counted from 0.
 __global__ void follow_swaps(const int* pivots, int* rebased, int* permutation, i64 count, int swaps, int size,
                              int base) {
+#pragma unroll 1
   for (i64 e = thread_index(); e < count * size; e += thread_count()) {
     i64 first = e / size * swaps;
     auto partner = [&](int k) {
@@ -12,7 +13,7 @@ __global__ void follow_swaps(const int* pivots, int* rebased, int* permutation, 
     };
     int row = e % size;
     if (rebased && row < swaps) rebased[first + row] = partner(row);
-#pragma unroll 8
+#pragma unroll 4
     for (int k = min(swaps, size) - 1; k >= 0; --k) {
       int other = partner(k);
       row = row == k ? other : row == other ? k : row;
@@ -72,6 +73,7 @@ __global__ void full_pivot_lu(Matrices<T> lu, int* rows, int* columns, Candidate
 template <class T> __global__ void keep_nan(const T* a, Matrices<T> lu) {
   i64 size = i64(lu.first.rows) * lu.first.columns;
   int last = min(lu.first.rows, lu.first.columns) - 1;
+#pragma unroll 1
   for (i64 e = thread_index(); e < lu.count * size; e += thread_count())
     if (a[e] != a[e]) lu[e / size].at(last, last) = a[e];
 }

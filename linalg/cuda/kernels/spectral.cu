@@ -7,6 +7,7 @@ constexpr int ZERO = 0, BIAS = 2048, NOT_FINITE = 4096;
 template <class T> __global__ void find_level(const T* a, i64 size, int* levels) {
   Team team;
   Real<T> largest = 0;
+#pragma unroll 1
   for (i64 e = blockIdx.y * team.size + team.rank; e < size; e += gridDim.y * team.size)
     largest = fmax(largest, largest_part(a[team.item * size + e]));
   largest = team.max(largest);
@@ -14,13 +15,17 @@ template <class T> __global__ void find_level(const T* a, i64 size, int* levels)
     atomicMax(levels + team.item, isfinite(largest) ? BIAS + ilogb(largest) : NOT_FINITE);
 }
 
-// Scales each matrix to entries of about 1. The identity stands in for one that is zero or not finite.
-template <class T> __global__ void normalize(T* a, i64 size, int rows, const int* levels) {
+// Scales each matrix to entries of about 2^LIFT. The identity stands in for one that is zero or not finite.
+template <class T> __global__ void normalize(T* a, i64 size, int rows, bool hermitian, const int* levels) {
   Team team;
   int level = levels[team.item];
   a += team.item * size;
-  for (i64 e = blockIdx.y * team.size + team.rank; e < size; e += gridDim.y * team.size)
-    a[e] = level == ZERO || level == NOT_FINITE ? T(e / rows == e % rows) : scaled(a[e], BIAS - level);
+#pragma unroll 1
+  for (i64 e = blockIdx.y * team.size + team.rank; e < size; e += gridDim.y * team.size) {
+    bool diagonal = e / rows == e % rows;
+    T x = level == ZERO || level == NOT_FINITE ? T(diagonal) : scaled(a[e], BIAS + LIFT - level);
+    a[e] = hermitian && !diagonal ? unless_faint(x) : x;
+  }
 }
 
 // Scales each matrix's n values back, and adds to `info` what cuSOLVER could not know. A block to a matrix.
@@ -30,7 +35,7 @@ template <class T> __global__ void restore(T* values, int n, const int* levels, 
   for (int i = team.rank; i < n; i += team.size) {
     T& value = values[team.item * n + i];
     if (level == NOT_FINITE || !isfinite(largest_part(value))) info[team.item] = 1;
-    value = level == ZERO ? T(0) : scaled(value, level - BIAS);
+    value = level == ZERO ? T(0) : scaled(value, level == NOT_FINITE ? 0 : level - BIAS - LIFT);
   }
 }
 

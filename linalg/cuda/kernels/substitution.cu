@@ -67,20 +67,21 @@ __global__ __launch_bounds__(32 * Warps) void small_solve(Matrices<T> t, Matrice
       int i = p * W + lane;
       load_row(b[index], i < n, gather && i < n ? gather[index * n + i] : i, left, held[p]);
     }
-    auto solve_part = [&](int p, int sweep, bool forward) {
-      int i = p * W + lane, earlier = forward ? p - 1 : p + 1;
+    // Down through the parts and up again, in one copy of the code: the part at hand is always held[0].
+#pragma unroll 1
+    for (int turn = 0; turn < 2 * parts; ++turn) {
+      bool forward = turn < parts, second = turn % parts;
+      int p = forward ? turn : 2 * parts - 1 - turn, i = p * W + lane, sweep = forward ? lower : upper;
+      if (second) {
+#pragma unroll
+        for (int c = 0; c < C; ++c) exchange(held[0][c], held[parts - 1][c]);
+      }
+      if (sweep == SKIP) continue;
       const T* row = tile + i * (N + 1);
-      if (earlier >= 0 && earlier < parts)
-        subtract_product<W>(row + earlier * W, min(W, n - earlier * W), held[earlier], held[p]);
+      if (second) subtract_product<W>(row + (1 - p) * W, min(W, n - (1 - p) * W), held[parts - 1], held[0]);
       Divisor<T> divide(sweep == GENERAL && i < n ? row[i] : T(1));
-      substitute<W>(row + p * W, min(W, n - p * W), forward, divide, held[p]);
-    };
-#pragma unroll
-    for (int p = 0; p < parts; ++p)
-      if (lower != SKIP) solve_part(p, lower, true);
-#pragma unroll
-    for (int p = parts - 1; p >= 0; --p)
-      if (upper != SKIP) solve_part(p, upper, false);
+      substitute<W>(row + p * W, min(W, n - p * W), forward, divide, held[0]);
+    }
     __syncwarp();  // a spare team must have read b before its twin writes x
 #pragma unroll
     for (int p = 0; p < parts; ++p) {

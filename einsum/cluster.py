@@ -32,15 +32,17 @@ class Cluster(NamedTuple):
     def run(self, slicing: Slicing, arrays: Arrays) -> Arrays:
         from distributed import as_completed
 
-        client, name = self.client, f"einsum-{uuid.uuid4().hex}"
+        client, token = self.client, uuid.uuid4().hex
         # Each worker fetches the job once. It is a task, since scattered data would die with its worker.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            job = client.submit(_itself, _Job(slicing, arrays), key=name)
+            job = client.submit(_itself, _Job(slicing, arrays), key=(f"einsum-job-{token}", 0))
         each = -(-slicing.count // TASKS)
         firsts = range(0, slicing.count, each)
         counts = [min(each, slicing.count - first) for first in firsts]
-        level = client.map(_Job.run, [job] * len(counts), firsts, counts, key=f"{name}-slices", pure=False)
+        # Dask spreads a group of tasks that has one dependency. Otherwise it would keep them beside the job.
+        keys = [(f"einsum-slices-{token}", first) for first in firsts]
+        level = client.map(_Job.run, [job] * len(keys), firsts, counts, key=keys)
         # Waiting for marks, and adding early, lets the cluster drop each partial sum soon after it is made.
         marks = client.map(_mark, level, pure=False, priority=2)
         while len(level) > 1:

@@ -94,13 +94,13 @@ def tensordot(x1: ArrayLike, x2: ArrayLike, /, axes: int | Sequence[Axes] = 2) -
 def dot(a: ArrayLike, b: ArrayLike, /) -> Tensor:
     """Sum over the last axis of `a` and the second last, or only, axis of `b`. Scalars multiply."""
     a, b = promote("dot", a, b)
-    return _over_axes("dot", a, b, -1, -min(b.ndim, 2)) if a.ndim and b.ndim else a * b  # type: ignore[no-any-return]
+    return _over_axes("dot", a, b, -1, -min(b.ndim, 2)) if a.ndim and b.ndim else a * b
 
 
 def inner(a: ArrayLike, b: ArrayLike, /) -> Tensor:
     """Sum over the last axis of each, with no conjugate. Scalars multiply."""
     a, b = promote("inner", a, b)
-    return _over_axes("inner", a, b, -1, -1) if a.ndim and b.ndim else a * b  # type: ignore[no-any-return]
+    return _over_axes("inner", a, b, -1, -1) if a.ndim and b.ndim else a * b
 
 
 def vdot(a: ArrayLike, b: ArrayLike, /) -> Tensor:

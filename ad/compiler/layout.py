@@ -104,7 +104,8 @@ class _Contraction:
             if first != second:
                 common = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first[::-1], second[::-1]))
                 scattered += min(weights[i], weights[j]) * self._shortfall([k for k, _ in common])
-                if not {i, j} & moved and sorted(first, key=roles.get) != sorted(second, key=roles.get):
+                first, second = (sorted(term, key=roles.__getitem__) for term in (first, second))
+                if first != second and not {i, j} & moved:
                     moved.add(min(i, j, key=weights.__getitem__))
         return sum([weights[i] for i in moved]), scattered
 

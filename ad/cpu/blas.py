@@ -40,7 +40,7 @@ def plan(a: Spec, b: Spec, *, labels: Labels, conj: Conj) -> Product:
         _grouped(left, [*lead, rows, inner], sizes),
         _grouped(right, [*lead, inner, columns], sizes),
     )
-    product = _product(*(_size(group, sizes) for group in (rows, columns, inner)), a.dtype, conj)
+    product = _product(_size(rows, sizes), _size(columns, sizes), _size(inner, sizes), a.dtype, conj)
     made = batch + rows + columns
     shape, axes = [sizes[k] for k in made], [made.index(k) for k in out]
     if made == list(out) and {len(rows), len(columns)} == {1} and len(batch) < 2:

@@ -148,8 +148,8 @@ def test_a_cluster_slices_without_a_limit_and_shows_progress(client, capsys):
 
 
 def test_workers_share_the_work_under_the_limit(client):
-    x, y = np.random.default_rng(0).standard_normal((2, 8192, 4))  # unsliced: 512 MiB
-    limit = 96 << 20
+    x, y = np.random.default_rng(0).standard_normal((2, 4096, 4))  # unsliced: 128 MiB
+    limit = 64 << 20
 
     def peak():
         """On the host, and on the worker's GPU if it has one."""
@@ -159,7 +159,7 @@ def test_workers_share_the_work_under_the_limit(client):
 
     def jobs_fetched(dask_worker):
         keys = [key for transfer in dask_worker.transfer_incoming_log for key in transfer["keys"]]
-        return [key for key in keys if re.fullmatch("einsum-[0-9a-f]+", str(key))]
+        return [key for key in keys if "einsum-job" in str(key)]
 
     earlier = client.run(jobs_fetched)
     client.run(tracemalloc.start)

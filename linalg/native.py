@@ -13,7 +13,8 @@ from pullback.linalg import native_lanes as lanes, native_lapack as lapack
 from pullback.linalg.native_numbers import Batch
 from pullback.linalg.primitives import Vectors
 
-Address, Routine = native.Address, native.Routine
+Address = native.Address
+Routine = native.Routine
 
 _MANY, _SMALL = 32, 32  # the least matrices, and their largest side, for which loops across the batch win
 _SERIAL = 64  # the largest side at which LAPACK leaves its own threads asleep
@@ -22,7 +23,7 @@ _SERIAL = 64  # the largest side at which LAPACK leaves its own threads asleep
 class _Step(NamedTuple):
     """A kernel over the batch. `write` gets each buffer, scratch for `work` elements, and `numbers`."""
 
-    write: Callable[..., None]
+    write: Callable[..., object]
     options: tuple[Hashable, ...]
     numbers: Sequence[int]
     work: int
@@ -80,12 +81,12 @@ def _routine(name: str, specs: Sequence[Spec], operands: int, steps: Sequence[_S
     return Routine(label, emit, work * (native.thread_count() if min(tasks, batch) > 1 else 1))
 
 
-def _across(write: Callable[..., None], work: int, numbers: Sequence[int], *options: Hashable) -> _Step:
+def _across(write: Callable[..., object], work: int, numbers: Sequence[int], *options: Hashable) -> _Step:
     return _Step(write, options, numbers, work, across=True)
 
 
 def _calling(
-    write: Callable[..., None], a: Spec, names: str, work: int, numbers: Sequence[int], *options: Hashable
+    write: Callable[..., object], a: Spec, names: str, work: int, numbers: Sequence[int], *options: Hashable
 ) -> _Step:
     """A step that gets the addresses of routines before its numbers. Names are as in "syevd/heevd"."""
     addresses = [
@@ -188,7 +189,7 @@ def plan(op: Primitive | MultiPrimitive, *operands: Spec, **params: Any) -> Any:
 
 
 _STEPS: dict[str, Callable[..., list[_Step]]] = {
-    steps.__name__[1:]: steps  # type: ignore[misc]
+    steps.__name__[1:]: steps
     for steps in (
         _lu_factor,
         _lu_substitute,

@@ -16,7 +16,8 @@ import numpy as np
 from pullback.extend import native, real_of
 from pullback.linalg.native_numbers import Batch, Index, Matrix, Number, Sum
 
-Builder, Value = native.Builder, native.Value
+Builder = native.Builder
+Value = native.Value
 
 _SWEEPS = 40  # Jacobi's method needs about 8
 

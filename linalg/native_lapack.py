@@ -14,7 +14,8 @@ import numpy as np
 from pullback.extend import native, real_of
 from pullback.linalg.native_numbers import Batch, Index
 
-Builder, Value = native.Builder, native.Value
+Builder = native.Builder
+Value = native.Value
 
 BLOCK = 32  # Householder reflections that are applied together
 _INT = np.dtype(np.int32)

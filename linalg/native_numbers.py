@@ -62,7 +62,7 @@ class Number:
 
     def square(self) -> native.Value:
         """The square of the magnitude."""
-        return sum((part * part for part in self.parts[1:]), self.real * self.real)  # type: ignore[no-any-return]
+        return sum((part * part for part in self.parts[1:]), self.real * self.real)
 
     def like(self, real: Any) -> Number:
         """A real number, with as many parts as this one."""

@@ -103,7 +103,7 @@ class Assembler:
 
     def constant(self, value: Any) -> Address:
         """Where a NumPy value is kept, dense and for reading only."""
-        array = np.require(value, requirements="CA")
+        array = np.require(value, requirements=["C", "A"])
         key = array.tobytes() if array.nbytes <= 1024 else None
         if key is None or key not in self._constants:
             self._kept.append(array)

@@ -47,7 +47,7 @@ def _segment(
 
 
 def _plan(equation: Equation) -> Callable[..., Sequence[Array]]:
-    return equation.params["segment"].fastest() if equation.op is _native else plan_step(equation)  # type: ignore[no-any-return]
+    return equation.params["segment"].fastest() if equation.op is _native else plan_step(equation)
 
 
 class Compiled(Executable):

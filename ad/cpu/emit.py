@@ -23,6 +23,7 @@ from pullback.cpu.ir import Builder, Pointer, Value, Variable
 from pullback.cpu.machine import processor
 from pullback.cpu.nest import STRIDED, Extents, Nest, is_costly
 from pullback.cpu.walks import share, walk
+from pullback.errors import ArgumentError
 
 # A kernel's arguments: these, then each buffer, then each failure's record. The table has the `Extents`,
 # each access's offset, each buffer's size, and then the dimensions. `PART` is the bytes of one set of
@@ -94,9 +95,19 @@ def partial_results(region: Region) -> list[tuple[Sink, int]]:
 
 
 @functools.lru_cache(1024)
-def _template(code: str, arity: int) -> Callable[..., Value]:
+def _template(code: str, arity: int) -> Any:
     names = [f"_{i}" for i in range(arity)]
-    return eval(f"lambda R, {', '.join(names)}: {code.format(*names, R='R')}", vars(functions))  # type: ignore[no-any-return]
+    return eval(f"lambda R, {', '.join(names)}: {code.format(*names, R='R')}", vars(functions))
+
+
+def _mapped(b: Builder, name: str, code: str, dtype: DType, operands: Sequence[Value]) -> Value:
+    try:
+        return b.value(_template(code, len(operands))(dtype, *operands), dtype).astype(dtype)
+    except (SyntaxError, NameError, LookupError, TypeError, AttributeError) as error:
+        raise ArgumentError(
+            f"{name}: its cpu template {code!r} failed ({error}); write a Python expression of {{0}}, {{1}}, "
+            "... with operators, where() and functions of NumPy's names"
+        ) from None
 
 
 def _identity(b: Builder, reducer: str, dtype: DType) -> Value:
@@ -109,11 +120,11 @@ def _identity(b: Builder, reducer: str, dtype: DType) -> Value:
 
 
 class _Point(NamedTuple):
-    """Where the loops are: each pattern's position, and the lanes that are live there."""
+    """Where the loops are: each pattern's position, and how many lanes are live there."""
 
     positions: Sequence[Value]
     lanes: int = 1
-    count: Value | None = None  # None if all are
+    live: Value | None = None  # None if all are
 
 
 class _Kernel:
@@ -183,8 +194,8 @@ class _Kernel:
         if at.lanes == 1 or not self.nest.steps[self.nest.accesses[access][1]]:
             return pointer[part]
         if offsets is not None or parts == 1:
-            return (pointer + part).load(at.lanes, at.count, offsets)
-        both = pointer.load(2 * at.lanes, None if at.count is None else 2 * at.count)
+            return (pointer + part).load(at.lanes, at.live, offsets)
+        both = pointer.load(2 * at.lanes, None if at.live is None else 2 * at.live)
         return both.shuffle(range(part, 2 * at.lanes, 2))
 
     def store(self, access: int, values: Sequence[Value], at: _Point) -> None:
@@ -192,10 +203,10 @@ class _Kernel:
         values = [value.astype(pointer.dtype).spread(at.lanes) for value in values]
         if parts == 1 or at.lanes == 1 or offsets is not None:
             for part, value in enumerate(values):
-                (pointer + part).store(value, at.count, offsets)
+                (pointer + part).store(value, at.live, offsets)
         else:
             both = values[0].shuffle((i // 2 + i % 2 * at.lanes for i in range(2 * at.lanes)), values[1])
-            pointer.store(both, None if at.count is None else 2 * at.count)
+            pointer.store(both, None if at.live is None else 2 * at.live)
 
     def _lookup(self, operand: int, part: int, position: Value) -> Value:
         position = position.astype(int64).intrinsic("smin", self.sizes[operand] - 1).intrinsic("smax", 0)
@@ -205,7 +216,7 @@ class _Kernel:
 
     def _guard(self, slot: int, poisons: bool, at: _Point, x: Value, bad: Value, detail: Value) -> Value:
         b = self.b
-        live = bad & b.leading(at.lanes, at.count)
+        live = bad & b.leading(at.lanes, at.live)
         with b.when(live.any()):
             record = self.arguments[BUFFERS + len(self.buffers) + slot].pointer(int64)
             record.atomic("min", 0)
@@ -217,24 +228,28 @@ class _Kernel:
         kind, dtype, args, detail, _ = self.region.nodes[number]
         operands = [values[arg] for arg in args]
         if kind == "map":
-            return self.b.value(_template(detail[1], len(args))(dtype, *operands), dtype)
+            return _mapped(self.b, detail[0], detail[1], dtype, operands)
         if kind == "load":
-            return self.load(*detail, at)
+            return self.load(detail[0], detail[1], at)
         if kind == "index":
             pattern = self.nest.accesses[detail][1]
-            first = self.offsets[detail] + at.positions[pattern]
+            first: Value = self.offsets[detail] + at.positions[pattern]
             moves = at.lanes > 1 and self.nest.steps[pattern]
             return first + self.b.vector(range(at.lanes), int64) * self.strides[pattern] if moves else first
         if kind == "const":
             return self.b.value(np.frombuffer(detail, dtype)[0], dtype)
         if kind == "scalar":
-            return self.buffers[detail[0]][detail[1]]
-        return self._lookup(*detail, *operands) if kind == "lookup" else self._guard(*detail, at, *operands)
+            return self.buffers[int(detail[0])][detail[1]]
+        return (
+            self._lookup(*detail, *operands)
+            if kind == "lookup"
+            else self._guard(detail[0], detail[1], at, *operands)
+        )
 
     def accumulate(self, total: Variable, reducer: str, x: Value, at: _Point) -> None:
         before = total.value
         after = _COMBINE[reducer](before, x.astype(before.dtype))
-        total.value = after if at.count is None else self.b.leading(at.lanes, at.count).select(after, before)
+        total.value = after if at.live is None else self.b.leading(at.lanes, at.live).select(after, before)
 
 
 class _Main(_Kernel):

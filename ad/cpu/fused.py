@@ -71,7 +71,8 @@ def _as_transpose(region: Region, space: Space) -> Routine | None:
 
 def _staged(region: Region, space: Space, operands: int, vector: int) -> tuple[Space, list[_Staging], int]:
     """The space with each transposed access moved to a new buffer, and the bytes that those take."""
-    shape, accesses, stagings, nbytes = space.rows + space.columns, list(space.accesses), [], 0
+    shape, accesses, nbytes = space.rows + space.columns, list(space.accesses), 0
+    stagings: list[_Staging] = []
     for number, access in enumerate(space.accesses):
         strides = access.rows + access.columns
         if access.buffer < 0 or not shape or strides[vector] in (0, 1):

@@ -38,7 +38,7 @@ def routine_of(equation: Equation) -> Routine | None:
     if equation.op is views.reshape:
         return _ALIAS
     rule = registry.cell(equation.op, BackendKind.CPU).routine
-    return rule(*(atom.spec for atom in equation.inputs), **equation.params) if rule else None  # type: ignore[no-any-return]
+    return rule(*(atom.spec for atom in equation.inputs), **equation.params) if rule else None
 
 
 def storage(equations: Sequence[Equation]) -> dict[Atom, Atom]:
@@ -130,7 +130,9 @@ class Segment:
                 arena = _new_arena(self.arena_bytes)
             outputs = [np.empty(shape, dtype) for shape, dtype in self._results]
             if not self._enter(self._code, status, arena, *inputs, *outputs):
-                self._enter(self._code, status, arena, *(np.require(x, None, "CA") for x in inputs), *outputs)
+                self._enter(
+                    self._code, status, arena, *(np.require(x, None, ["C", "A"]) for x in inputs), *outputs
+                )
         except MemoryError as error:
             raise OutOfMemoryError(f"jit: {error}; use smaller tensors, or pb.checkpoint") from None
         finally:

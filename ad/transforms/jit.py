@@ -97,7 +97,8 @@ def _plain(args: Sequence[Any]) -> tuple[tuple[Any, ...] | None, list[Any]]:
 
     Such calls skip pytrees, which take longer than a small program does.
     """
-    key, data = [], []
+    key: list[Any] = []
+    data: list[Any] = []
     for x in args:
         if type(x) is not Tensor or x.engine is None:
             return None, data

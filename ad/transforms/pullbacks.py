@@ -20,7 +20,7 @@ from pullback.transforms.linear import Tangents, is_inexact, push, transpose_pro
 Pull = Callable[[Sequence[Tensor], Tangents], Tangents]
 
 
-def _picker(positions: Sequence[int]) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """What selects those items, as a sequence even if there is one or none."""
     if len(positions) > 1:
         return operator.itemgetter(*positions)

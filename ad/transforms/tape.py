@@ -139,7 +139,7 @@ class Tape(Trace):
             pullback = _pullbacks.put(key, Pullback(op, specs, params, active))
         plain = len(data) == len(primals) and state.trace is EAGER and not op.multiple
         if plain and (plan := cached_plan(tuple(signature))):
-            result = Tensor(plan[0](*data)[0], plan[1][0], plan[2])
+            result: Any = Tensor(plan[0](*data)[0], plan[1][0], plan[2])
         else:
             result = op(*primals, **params)
         pull = state.debug(op, pullback.pull) if state.debug else pullback.pull

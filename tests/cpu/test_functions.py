@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
+from pullback.extend import FLOAT, Family, elementwise
 from pullback.ops import scalar
 
 NAMES = "exp expm1 log log10 log1p sin cos tan erf erfc sinh cosh tanh asin acos atan asinh acosh atanh"
@@ -129,3 +130,17 @@ def test_casts():
     for x, results in zip(arrays, pb.jit(lambda ys: [[y.astype(d) for d in real] for y in ys])(arrays)):
         for dtype, got in zip(real, results):
             assert_same(np.asarray(got), x.astype(dtype))
+
+
+def test_templates_of_extensions(monkeypatch):
+    for name in ("families", "_cells", "_rows"):
+        monkeypatch.setattr(pb.extend.registry, name, getattr(pb.extend.registry, name).copy())
+    family, x = Family("templates"), np.linspace(-2, 2, 21)
+    good, bad = (
+        family.add(elementwise(name, dtypes=FLOAT, numpy=np.abs, cpu=code, cuda="fabs({0})"))
+        for name, code in (("good", "where({0} > 0, {0}, -expm1(log1p({0} / 4)) * 4)"), ("bad", "size({0})"))
+    )
+    pb.extend.register(family)
+    np.testing.assert_allclose(pb.jit(lambda x: good(x))(x), abs(x))
+    with pytest.raises(pb.ArgumentError, match=r"bad: its cpu template 'size"):
+        pb.jit(lambda x: bad(x))(x)

@@ -71,6 +71,10 @@ def test_moves(dtype):
         check(lambda x, y: [x.at[rows].max(y), x.at[rows].multiply(y), pb.cumprod(x, axis=1)], x, y)
 
 
+def test_a_contraction_over_nothing():
+    check(pb.matmul, *arrays("float64", (3, 0), (0, 4)))
+
+
 def test_loops_and_branches_are_native():
     def f(w, xs):
         def step(h, x):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback.cpu import assembler, emit, machine, nest
+from pullback.cpu import assembler, emit, machine, nest, runtime
 from pullback.extend import Failure, guard
 from pullback.testing import assert_close, normal
 
@@ -111,3 +111,40 @@ def test_guards():
         assert_close(f(x), np.where(x < 0, np.nan, x + 1))
     with pytest.warns(UserWarning, match="zero at 77"):
         assert_close(f(x + 1), x + 2)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_permutations_and_slices(seed):
+    rng = np.random.default_rng(seed)
+    shape = rng.permutation([rng.integers(60, 140), *rng.integers(2, 20, rng.integers(1, 4))]).tolist()
+    axes = rng.permutation(len(shape)).tolist()
+    index = tuple(slice(rng.integers(2) or None, None, rng.choice([1, 1, 1, 2, -1])) for _ in shape)
+
+    def f(x):
+        y = pb.transpose(x[index], axes)
+        return y, y * y, pb.sum(y, axis=seed % y.ndim), x.at[index].set(x[index] * 3)
+
+    x = pb.asarray(normal(*shape)(rng, np.dtype(["float32", "complex64", "int64"][seed % 3])))
+    assert_close(pb.jit(f)(x), f(x))
+
+
+def test_kernels_compile_for_neon(monkeypatch):
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    arm, sources = machine.Processor("aarch64-unknown-linux-gnu", "generic", "+neon"), [runtime.source()]
+
+    class Recording(machine.Library):
+        def __init__(self, text, names):
+            sources.append(text)
+            self.addresses = dict.fromkeys(names, 0)
+
+    for module in (nest, emit):
+        monkeypatch.setattr(module, "processor", lambda: arm)
+    monkeypatch.setattr(assembler, "Library", Recording)
+    monkeypatch.setattr(assembler, "_library", assembler._library.__wrapped__)
+    pb.prepare(pb.make_program(lambda x: moments(softmax(pb.sin(x), -1)), np.ones((40, 50), np.float32)))
+    assert len(sources) > 1
+    for text in sources:
+        assert machine.object_code(text, arm)[18] == 183  # ELF's number for AArch64

@@ -68,13 +68,13 @@ def _plan(op: AnyOp, operands: Sequence[Tensor], params: Params) -> _Plan:
     return run, specs, None if unplaced else engine
 
 
-EAGER = State.trace = Tensor.trace = EagerTrace()
+EAGER = State.trace = Tensor.watcher = EagerTrace()
 
 
 def is_eager(tensors: Sequence[Tensor]) -> bool:
     """Whether an op on `tensors` would simply be computed."""
     for tensor in tensors:
-        if tensor.trace is not EAGER:
+        if tensor.watcher is not EAGER:
             return False
     return state.trace is EAGER
 

@@ -30,7 +30,7 @@ def both(name, call, *samples, dtype="float64"):
 
 CASES = [
     both("triangles", lambda xp, x: (xp.tril(x, 1), xp.triu(x, -1), xp.triu(x, 9)), T, dtype="complex128"),
-    both("diagonals", lambda xp, x: (xp.diagonal(x, 1, 2, 0), xp.diagonal(x, -1), xp.trace(x, 1, 1, 2)), T),
+    both("diagonals", lambda xp, x: (xp.diagonal(x, 1, 2, 0), xp.diagonal(x, -1), x.trace(1, 1, 2)), T),
     both("diag", lambda xp, x, v: (xp.diag(x, -2), xp.diag(v, 1), xp.diag(v, -2)), X, V),
     both("flip and roll", lambda xp, x: (xp.flip(x, (0, 2)), xp.roll(x, (1, -5), (1, 2)), xp.roll(x, 7)), T),
     both("tile", lambda xp, x: (xp.tile(x, (2, 1, 3)), xp.tile(x, 2), x.reshape(2, 6, order="F")), X),

@@ -81,7 +81,7 @@ def test_the_array_object_and_inspection(device):
 
 def test_no_tracer_hides_a_method():
     methods = {name for name, value in vars(pb.Tensor).items() if inspect.isfunction(value)}
-    assert {"var", "sum"} <= methods
+    assert {"var", "trace"} <= methods
     for kind in (Tracer, *Tracer.__subclasses__()):
         assert not methods & set(kind.__slots__), kind
 

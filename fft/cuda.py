@@ -7,7 +7,6 @@ import math
 import weakref
 from collections.abc import Hashable
 
-from pullback import DeviceError, OutOfMemoryError
 from pullback.extend import Spec, real_of
 from pullback.fft.ops import Axes
 from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source, scratch_layout
@@ -22,20 +21,13 @@ class Plan:
 
     def __init__(self, engine: CudaEngine, cufft_type: int, sizes: Axes, outer: int, inner: int) -> None:
         self._api = api = engine.cufft
-        try:
-            self._handle = handle = api.create()
-            engine.release_with(self, functools.partial(api.destroy, handle))
-            api.set_auto_allocation(handle, 0)
-            layout = (list(sizes), inner, 1) if inner > 1 else (0, 1, 0)  # null asks for the dense layout
-            self.scratch: int = api.make_plan_many64(
-                handle, len(sizes), list(sizes), *layout, *layout, cufft_type, outer * inner
-            )
-        except api.cuFFTError as error:
-            kind = OutOfMemoryError if "ALLOC" in str(error) else DeviceError
-            raise kind(
-                f"fft: cuFFT could not plan {outer * inner} transforms of {sizes} ({error}); "
-                "use fewer or shorter ones, or lengths with small prime factors"
-            ) from None
+        self._handle = handle = api.create()
+        engine.release_with(self, functools.partial(api.destroy, handle))
+        api.set_auto_allocation(handle, 0)
+        layout = (list(sizes), inner, 1) if inner > 1 else (0, 1, 0)  # null asks for the dense layout
+        self.scratch: int = api.make_plan_many64(
+            handle, len(sizes), list(sizes), *layout, *layout, cufft_type, outer * inner
+        )
         api.set_stream(handle, engine.stream)
 
     def run(self, source: int, result: int, scratch: int, direction: int) -> None:

@@ -118,7 +118,7 @@ class Scatter(Primitive):
 
         def run(i: dt.Array, a: dt.Array, u: dt.Array) -> dt.Array:
             at = rows(i)
-            dtype = widened(x.dtype) if may_drift and np.bincount(at).max() > _SHORT_SUM else x.dtype
+            dtype = widened(x.dtype) if may_drift and np.bincount(at).max() > SHORT_SUM else x.dtype
             out = a.astype(dtype, order="C")
             table, u = out.reshape(-1, width), np.ascontiguousarray(u, dtype).reshape(-1, width)
             if ufunc is None:
@@ -144,16 +144,24 @@ scatter_add.def_transpose(range(1, 3))(
     lambda ct, index, x, updates, **params: (None, ct, gather(ct, index, **params))
 )
 
-_SHORT_SUM = 128  # terms whose running sum keeps single precision
+SHORT_SUM = 128  # terms whose running sum keeps single precision
 
 
 def _may_drift(op: Scatter, x: Spec, updates: Spec, axis: int, unique: bool) -> bool:
     """Whether so many terms may meet that they need double precision."""
     terms = math.prod(size for a, size in enumerate(updates.shape) if a == axis or x.shape[a] == 1)
-    return op is scatter_add and not unique and widened(x.dtype) is not x.dtype and terms > _SHORT_SUM
+    return op is scatter_add and not unique and widened(x.dtype) is not x.dtype and terms > SHORT_SUM
+
+
+def sums_rows(index: Spec, x: Spec, updates: Spec, axis: int, unique: bool) -> bool:
+    """Whether a `scatter_add` that may drift moves long rows whole, which CUDA sums without widening them."""
+    long_rows = index.size == index.shape[axis] and math.prod(x.shape[axis + 1 :]) >= 64
+    return long_rows and _may_drift(scatter_add, x, updates, axis, unique)
 
 
 def _for_atomics(op: Scatter, index: Tensor, x: Tensor, updates: Tensor, *, axis: int, unique: bool) -> Any:
+    if sums_rows(index.spec, x.spec, updates.spec, axis, unique):
+        return NotImplemented
     if _may_drift(op, x.spec, updates.spec, axis, unique):
         wide = widened(x.dtype)
     elif not unique and x.dtype.itemsize < 4:  # there are no narrower atomics

@@ -7,7 +7,9 @@ from functools import partial
 import numpy as np
 
 from pullback.core.spec import MAX_RANK, Spec, dense_strides
-from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source
+from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source, scratch_layout
+from pullback.gpu.ops.sort import plan_argsort
+from pullback.ops.gather import SHORT_SUM, sums_rows
 
 SOURCE = cuda_source(__file__, "../kernels/scatter.cu")
 _RANKS = (4, 8, MAX_RANK)
@@ -62,4 +64,27 @@ def _plan(
     return Step(run, f"scatter {merge.lower()}", launches=2, concurrent=True)
 
 
-plan_set, plan_add, plan_min, plan_max = (partial(_plan, merge) for merge in ("Set", "Add", "Min", "Max"))
+plan_set, plan_min, plan_max = (partial(_plan, merge) for merge in ("Set", "Min", "Max"))
+
+
+@catalogue.entry("core.add_rows", samples=[(Spec((9, 64), "float32"), 200, 0)])
+def rows_launch(x: Spec, count: int, axis: int) -> Launch:
+    """Adds `count` rows in single precision, real or complex, to a table that holds `x` already."""
+    length, chunk = x.shape[axis], -(-count // SHORT_SUM)
+    columns, width = x.nbytes // 4 // length, dense_strides(x.shape)[axis] * x.dtype.itemsize // 4
+    grid = -(-columns // 64), -(-count // chunk)
+    return Launch(SOURCE, "add_rows", grid, 64, (*[...] * 4, count, length, width, chunk, columns))
+
+
+def plan_add(engine: CudaEngine, index: Spec, x: Spec, updates: Spec, *, axis: int, unique: bool) -> Step:
+    if not sums_rows(index, x, updates, axis, unique):
+        return _plan("Add", engine, index, x, updates, axis=axis, unique=unique)
+    sort, launch = plan_argsort(engine, index, axis=axis), engine.bind(rows_launch(x, index.size, axis))
+    (order, work), total = scratch_layout(index.nbytes, sort.scratch)
+
+    def run(index_at: int, x_at: int, updates_at: int, result: int, scratch: int) -> None:
+        sort.run(index_at, scratch + order, scratch + work)
+        engine.copy(result, x_at, x.nbytes)
+        launch(index_at, scratch + order, updates_at, result)
+
+    return Step(run, "scatter add of sorted rows", total, launches=sort.launches + 2, concurrent=True)

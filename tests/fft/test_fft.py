@@ -19,6 +19,7 @@ def row(name, *samples, dtypes=INEXACT, **params):
         *samples,
         reference=lambda *xs: reference(*xs, **params),
         dtypes=dtypes,
+        order=2 if name in ("fft", "rfft", "irfft") else 1,  # the others use the same primitives
         **params,
     )
 

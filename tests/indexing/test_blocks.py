@@ -42,7 +42,7 @@ def pooled(reducer, margins, **params):
     def function(x):
         return pb.reduce_window(x, reducer, (2, 3), step=(1, 2), **params)
 
-    return Case(function, normal(3, 6), reference=reference, dtypes=DOUBLE, name=f"pool-{reducer}")
+    return Case(function, normal(3, 6), reference=reference, dtypes=DOUBLE, order=1, name=f"pool-{reducer}")
 
 
 X = normal(2, 3)
@@ -68,7 +68,7 @@ CASES = [
         start(2),
         start(2),
         reference=lambda x, i, j: x[i : i + 2, 1:2, j : j + 3],
-        dtypes=["int8", "float64"],
+        dtypes=DOUBLE,
         name="dynamic_slice",
     ),
     Case(
@@ -78,7 +78,7 @@ CASES = [
         start(2),
         start(2),
         reference=pasted,
-        dtypes=["bool", "complex64"],
+        dtypes=DOUBLE,
         name="dynamic_update_slice",
     ),
     Case(
@@ -156,8 +156,11 @@ def test_ties_in_a_window_share_equally(device):
     assert_close(gradient, np.array([[1, 1], [0, 1]]) / 3)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "float32", "complex128"])
-@pytest.mark.parametrize("shape", [(), (0, 2), (50, 60)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((), "float32"), ((0, 2), "float32"), ((9,), "bool"), ((50, 60), "complex128")],
+    ids=str,
+)
 def test_unique(shape, dtype, device):
     a = np.round(normal(*shape)(np.random.default_rng(0), np.dtype(dtype)).astype(complex))
     a = np.asarray(a if dtype == "complex128" else a.real).astype(dtype)

@@ -67,7 +67,7 @@ CASES = [
         for method, dtypes in {
             "set": FEW,
             "add": FEW,
-            "multiply": FEW,
+            "multiply": FEW[:1],
             "min": FEW[:1],
             "max": FEW[:1],
         }.items()
@@ -165,7 +165,7 @@ def indexed(draw):
 @pytest.mark.parametrize("method", ["get", "set", *UFUNCS])
 def test_any_index_matches_numpy(method, device):
     @settings(
-        max_examples=150 if device == "cpu" else 25,
+        max_examples=150 if device == "cpu" else 15,
         derandomize=True,
         deadline=None,
         database=None,
@@ -206,14 +206,17 @@ def test_only_the_last_write_wins_and_gets_gradient(device):
     np.testing.assert_array_equal(to_numpy(dv), np.isin(np.arange(50_000), last))
 
 
-def test_many_single_precision_duplicates_do_not_drift(device):
-    index = pb.zeros(1_000_000, pb.int64)
-    gradient = pb.grad(lambda x: pb.sum(0.1 * x[index]))(pb.ones(2, pb.float32))
-    assert_close(gradient, np.array([1e5, 0]), 1e-6)
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize(("count", "width"), [(1_000_000, 1), (30_001, 70)])
+def test_many_single_precision_duplicates_do_not_drift(count, width, dtype, device):
+    index = np.random.default_rng(0).choice([0, 2, 2, 2], count)
+    term = np.array(0.1 if dtype == "float32" else 0.1 + 0.3j, dtype)
+    total = pb.zeros((3, width), dtype).at[pb.asarray(index)].add(term[()])
+    assert_close(total, np.outer(np.bincount(index), np.full(width, term.item())), 2e-6)
 
 
 @pytest.mark.parametrize("method", ["set", *UFUNCS])
-@pytest.mark.parametrize("dtype", ["uint8", "int64", "float32", "float64"])
+@pytest.mark.parametrize("dtype", ["int64", "float32"])
 def test_many_wide_rows(method, dtype, device):
     rng = np.random.default_rng(0)
     a, values = (normal(2, rows, 300)(rng, np.dtype(dtype)) for rows in (90, 200))

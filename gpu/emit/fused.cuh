@@ -87,6 +87,12 @@ struct Max {
 struct Min {
   template <class T> static T identity() { return highest<T>(); }
   template <class T> T operator()(T a, T b) const { return a < b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
+  float operator()(float a, float b) const {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
 };
 
 // Combines the lanes whose numbers differ only in the bits from FIRST up to, and not including, LAST.

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from pullback.compiler.region import Sink
 from pullback.gpu.emit.sums import SumWriter
 from pullback.gpu.emit.text import HEADER
-from pullback.gpu.emit.tiling import is_packed
+from pullback.gpu.emit.tiling import is_packed, stages
 from pullback.gpu.emit.values import ValueWriter
 from pullback.gpu.kernels.launch import Launch, ctype
 
@@ -29,12 +29,8 @@ class _Pass(NamedTuple):
 
 class KernelWriter(ValueWriter, SumWriter):
     @cached_property
-    def stages(self) -> list[int]:
-        """For each node, how many levels of reduction precede it."""
-        stages: list[int] = []
-        for node in self.nodes:
-            stages.append(max((stages[arg] for arg in node.args), default=0) + (node.kind == "reduce"))
-        return stages
+    def levels(self) -> list[int]:
+        return stages(self.nodes)
 
     def sources(self, roots: Iterable[int]) -> set[int]:
         """The nodes that vary along a row and that `roots` need."""
@@ -45,15 +41,15 @@ class KernelWriter(ValueWriter, SumWriter):
         return found
 
     def plan_passes(self) -> list[_Pass]:
-        passes, done, stages = [], set[int](), self.stages
-        for stage in range(max(stages) + 1):
+        passes, done, levels = [], set[int](), self.levels
+        for stage in range(max(levels) + 1):
             reductions = [
-                n for n, node in enumerate(self.nodes) if node.kind == "reduce" and stages[n] == stage + 1
+                n for n, node in enumerate(self.nodes) if node.kind == "reduce" and levels[n] == stage + 1
             ]
             sinks = {
                 i: sink
                 for i, sink in enumerate(self.sinks)
-                if not sink.kind.startswith("row_") and max(stages[n] for n in sink.nodes) == stage
+                if not sink.kind.startswith("row_") and max(levels[n] for n in sink.nodes) == stage
             }
             roots = [self.nodes[n].args[0] for n in reductions] + [
                 n for sink in sinks.values() for n in sink.nodes
@@ -128,7 +124,7 @@ class KernelWriter(ValueWriter, SumWriter):
         loaded = set() if looping else {a for a in everything if any(self.space.accesses[a].rows)}
         self.load(loaded)
         for stage, step in enumerate(passes):
-            here = (n for n, at in enumerate(self.stages) if at == stage)
+            here = (n for n, at in enumerate(self.levels) if at == stage)
             self.define(n for n in here if self.nodes[n].per_row and self.nodes[n].kind != "reduce")
             for n in step.reductions:
                 self.accumulator(f"acc{n}", self.nodes[n].detail, self.nodes[n].dtype, long=looping)
@@ -153,7 +149,7 @@ class KernelWriter(ValueWriter, SumWriter):
                     self.combine(f"sink{i}_{part}", sink.reducer, self.name(n), leader)
 
     def body(self) -> None:
-        tiling, reduces = self.tiling, max(self.stages) > 0
+        tiling, reduces = self.tiling, max(self.levels) > 0
         self.parameter("rows", math.prod(self.space.rows))
         self.parameter("columns", math.prod(self.space.columns))
         shift = tiling.across.bit_length() - 1  # only a reduction within rows needs it at compile time

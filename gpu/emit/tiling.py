@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from pullback.compiler.region import Access, Region, Space
+from pullback.compiler.region import Access, Node, Region, Space
 
 _THREADS = 256
 _REGISTERS = 1 << 16  # of a multiprocessor
@@ -66,15 +67,7 @@ def choose(region: Region, space: Space, multiprocessors: int) -> Tiling:
     if any(node.kind == "reduce" for node in region.nodes):
         if 2 * len(turned) > len(full) and "columns" not in kinds:
             return _strided_rows(rows, columns, itemsize)
-        sums = sum(len(sink.nodes) for sink in region.sinks if sink.kind == "columns")
-        tiling = _rows(rows, vectors, vector, itemsize, multiprocessors, sums > 0)
-        # Left alone, the compiler spends registers that more blocks would put to better use.
-        loads = {node.detail[0] for node in region.nodes if node.kind == "load" and not node.per_row}
-        live = sum(any(space.accesses[load].rows) for load in loads) + sums + 1
-        registers = max(64, (live * tiling.elements + 16) * itemsize // 4)
-        residents = max(1, _REGISTERS // (tiling.threads * registers))
-        row_blocks = min(tiling.grid[1], residents * multiprocessors) if sums else tiling.grid[1]
-        return tiling._replace(residents=residents, grid=(1, row_blocks))
+        return _rows(region, rows, vectors, vector, itemsize, multiprocessors)
 
     across = min(_power_above(vectors), _THREADS)
     if "columns" in kinds:
@@ -97,19 +90,54 @@ def choose(region: Region, space: Space, multiprocessors: int) -> Tiling:
     return Tiling(across, down, vector, items, (column_blocks, row_blocks), totals)
 
 
+def stages(nodes: Sequence[Node]) -> list[int]:
+    """For each node, how many levels of reduction precede it."""
+    found: list[int] = []
+    for node in nodes:
+        found.append(max((found[arg] for arg in node.args), default=0) + (node.kind == "reduce"))
+    return found
+
+
+def _held_words(region: Region) -> int:
+    """The most registers per column that stay in use across a reduction."""
+    nodes, levels = region.nodes, stages(region.nodes)
+    passes: list[list[int]] = [[] for _ in nodes]  # those that read each node
+    for sink in region.sinks:
+        for part in sink.nodes:
+            passes[part].append(levels[part])
+    held = [0] * max(levels)
+    for number, node in reversed(list(enumerate(nodes))):
+        if node.kind == "reduce":
+            passes[node.args[0]].append(levels[number] - 1)
+        elif not node.per_row and passes[number]:
+            for arg in node.args:
+                passes[arg].append(min(passes[number]))
+            for level in range(0 if node.kind == "load" else min(passes[number]), max(passes[number])):
+                held[level] += ceil_div(node.dtype.itemsize, 4)
+    sums = (part for sink in region.sinks if sink.kind == "columns" for part in sink.nodes)
+    return max(1, *held) + sum(ceil_div(nodes[part].dtype.itemsize, 4) for part in sums)
+
+
 def _rows(
-    rows: int, vectors: int, vector: int, itemsize: int, multiprocessors: int, sums_columns: bool
+    region: Region, rows: int, vectors: int, vector: int, itemsize: int, multiprocessors: int
 ) -> Tiling:
     """Each row belongs to some threads of one block, which reduce it together."""
+    sums_columns, words = any(sink.kind == "columns" for sink in region.sinks), _held_words(region)
     held = max(1, _HELD_BYTES // (vector * itemsize))
     if vectors > 1024 * held and not sums_columns:
         return Tiling(1024, 1, vector, max(1, held // 2), (1, min(rows, _MAX_ROW_BLOCKS)), True)
+    while held > 1 and words * held * vector > 80:
+        held //= 2
     across = max(_power_above(ceil_div(vectors, held)), min(8, _power_above(vectors + 1) // 2))
     while across < min(vectors, _THREADS) and rows * across < _THREADS * multiprocessors:
         across *= 2
     across = min(across, 512)
     items, down = next(n for n in _ITEMS if n * across >= vectors), max(1, _THREADS // across)
-    return Tiling(across, down, vector, items, (1, min(ceil_div(rows, down), _MAX_ROW_BLOCKS)), False)
+    # Left alone, the compiler spends registers that more blocks would put to better use.
+    registers = max(64, words * items * vector + (24 if sums_columns else 16) + 16 * (itemsize > 4))
+    residents = max(1, _REGISTERS // (across * down * registers))
+    row_blocks = min(ceil_div(rows, down), residents * multiprocessors if sums_columns else _MAX_ROW_BLOCKS)
+    return Tiling(across, down, vector, items, (1, row_blocks), False, residents=residents)
 
 
 def _strided_rows(rows: int, columns: int, itemsize: int) -> Tiling:

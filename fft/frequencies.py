@@ -18,7 +18,7 @@ def _cycles(name: str, n: int, d: Any, dtype: Any, device: Any, signed: bool) ->
         raise pb.DTypeError(f"{name}: dtype must be float32 or float64; got {dtype}")
     k = pb.arange(n if signed else n // 2 + 1, device=device)
     k = pb.where(2 * k < n, k, k - n) if signed else k
-    return (k / (n * d)).astype(pb.float64 if dtype is None else dtype)
+    return pb.astype(pb.divide(k, n * d), pb.float64 if dtype is None else dtype)
 
 
 @family.composite(FLOAT)

@@ -17,7 +17,7 @@ Address = native.Address
 Routine = native.Routine
 
 _MANY, _SMALL = 32, 32  # the least matrices, and their largest side, for which loops across the batch win
-_SERIAL = 64  # the largest side at which LAPACK leaves its own threads asleep
+_SERIAL = 1 << 25  # multiply-adds in one factorization, up to which LAPACK's own threads gain nothing
 
 
 class _Step(NamedTuple):
@@ -56,8 +56,10 @@ def _write(b: native.Builder, given: native.Pointer, task: Any, thread: Any, *ke
 
 def _routine(name: str, specs: Sequence[Spec], operands: int, steps: Sequence[_Step]) -> Routine:
     a, dtypes = specs[0], tuple(spec.dtype for spec in specs)
-    batch, side = math.prod(a.shape[:-2]), max(size for spec in specs for size in spec.shape[a.ndim - 2 :])
-    tasks = native.task_count(max(spec.size for spec in specs) * min(a.shape[-2:]) * 2 * (side <= _SERIAL))
+    batch = math.prod(a.shape[:-2])
+    each = max(spec.size for spec in specs) // batch * min(a.shape[-2:])
+    serial = each <= _SERIAL
+    tasks = native.task_count(2 * batch * each * serial)
     widths = [native.vector_lanes(real_of(a.dtype)) if step.across else 1 for step in steps]
     staged = sum(spec.nbytes for spec in specs) // batch
     work = max(
@@ -73,9 +75,9 @@ def _routine(name: str, specs: Sequence[Spec], operands: int, steps: Sequence[_S
             ]
             share = -(-batch // tasks // width) * width
             key = step.write, step.options, len(step.numbers), width, dtypes, operands
-            code.launch(
-                _write, key, -(-batch // share), batch, share, work, addresses[-1], *buffers, *step.numbers
-            )
+            with code.serial_blas(serial and not step.across):
+                given = batch, share, work, addresses[-1], *buffers, *step.numbers
+                code.launch(_write, key, -(-batch // share), *given)
 
     label = f"kernel {name}, across the batch" if steps[0].across else f"library call {name}"
     return Routine(label, emit, work * (native.thread_count() if min(tasks, batch) > 1 else 1))
@@ -161,6 +163,30 @@ def _svd_factor(small: bool, a: Spec, *, vectors: Vectors) -> list[_Step]:
     ]
 
 
+def _shared_solve(a: Spec, b: Spec, *, left: bool, lower: bool, adjoint: bool, unit: bool) -> Routine | None:
+    """One triangular solve, whose right-hand sides are shared among threads, if that is worthwhile."""
+    (m, n), side, size = b.shape[-2:], a.shape[-1], b.dtype.itemsize
+    shares = native.blas_shares(n if left else m, b.size * side)
+    if a.size > side * side or not shares or len(shares) == 1:
+        return None
+
+    def emit(code: native.Assembler, triangle: Address, rhs: Address, out: Address, _: Address) -> None:
+        letters = "LR"[left], "LU"[lower], "NC"[adjoint], "NU"[unit]
+        rows, columns, lead, width = (code.constant(np.int32(x)) for x in (n, m, side, n))
+        part = native.Stepping(code.constant(np.array(shares, np.int32)), 4)
+        flags, sizes = (
+            (code.constant(np.uint8(ord(x))) for x in letters),
+            (part, columns) if left else (rows, part),
+        )
+        x = native.Stepping(out, shares[0] * size * (1 if left else n))
+        given = *flags, *sizes, code.constant(b.dtype.type(1)), triangle, lead, x, width
+        code.copy(out, rhs, b.nbytes)
+        with code.serial_blas():
+            code.call_each(native.fortran_routine("trsm", b.dtype), len(shares), b.size * side, *given)
+
+    return Routine("library call triangular_solve", emit)
+
+
 def _is_small(operands: Sequence[Spec], params: dict[str, Any]) -> bool:
     a = operands[0]
     sides = [size for x in operands for size in x.shape[a.ndim - 2 :]]
@@ -174,6 +200,8 @@ def routine(op: Primitive | MultiPrimitive, *operands: Spec, **params: Any) -> R
     name, specs = op.name.removeprefix("linalg."), (*operands, *op.infer(operands, params))
     if name not in _STEPS or not all(spec.size for spec in specs):
         return None
+    if name == "triangular_solve" and (shared := _shared_solve(*operands, **params)):
+        return shared
     steps = _STEPS[name](_is_small(operands, params), *operands, **params)
     fits = max(step.work for step in steps) < np.iinfo(np.int32).max
     return _routine(name, specs, len(operands), steps) if fits else None

@@ -12,6 +12,7 @@ import numpy as np
 
 from pullback.core.dtypes import Array, int64
 from pullback.core.failure import Failure
+from pullback.cpu.fortran import thread_controls
 from pullback.cpu.ir import Builder, module
 from pullback.cpu.machine import Library
 from pullback.cpu.runtime import MAX_ARGUMENTS, Header, Opcode, runtime
@@ -22,6 +23,7 @@ ERROR, WARNING = 1, 2  # the bits of a status's first word
 UNREPORTED = np.iinfo(int64).max  # a failure's record is [this, this], then [0, its least detail]
 _TASK_CYCLES = 40_000  # less work than this is not worth another thread's attention
 _MAX_TASKS = 256
+_BLAS_POOL = 1 << 28  # once woken, its threads spin for tens of milliseconds, and slow ours
 
 
 class Address(NamedTuple):
@@ -64,6 +66,15 @@ def aligned(nbytes: int) -> int:
 def task_count(cycles: float) -> int:
     """Into how many tasks to cut work. The threads do not enter into it, so neither do they into results."""
     return max(1, min(int(cycles / _TASK_CYCLES), _MAX_TASKS))
+
+
+def blas_shares(size: int, work: int) -> list[int] | None:
+    """Pieces of a side of a product, for one thread each. None if `work` multiply-adds are for BLAS's pool."""
+    if work > _BLAS_POOL:
+        return None
+    count = max(1, min(thread_count(), task_count(work / 16), size // 12))
+    share = -(-size // count // 8) * 8 if count > 1 else size
+    return [min(share, size - start) for start in range(0, size, share)]
 
 
 @functools.lru_cache(1024)
@@ -144,6 +155,16 @@ class Assembler:
         """As `launch`, for the kernel at an address."""
         pool = pool_state().ctypes.data if tasks > 1 and thread_count() > 1 else 0
         self._add(Opcode.LAUNCH, kernel, tasks, pool, *arguments)
+
+    @contextmanager
+    def serial_blas(self, really: bool = True) -> Iterator[None]:
+        """Calls and launches in which BLAS keeps to the thread that calls it, and its own stay asleep."""
+        controls = thread_controls() if really else None
+        if controls:
+            self._add(Opcode.LIMIT_BLAS, *controls)
+        yield
+        if controls:
+            self._add(Opcode.RESTORE_BLAS, controls[1])
 
     def copy(self, target: Address, source: Address, nbytes: int) -> None:
         if nbytes:

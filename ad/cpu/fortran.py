@@ -1,4 +1,4 @@
-"""The addresses of SciPy's BLAS and LAPACK routines. They take pointers alone, and 32-bit integers."""
+"""SciPy's BLAS and LAPACK, at addresses and as Python functions."""
 
 from __future__ import annotations
 
@@ -10,16 +10,37 @@ import importlib.util
 import os
 import sys
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from pullback.core.dtypes import DType
 
+_THREAD_CONTROLS = ("scipy_openblas_{}_num_threads", "openblas_{}_num_threads")
 
-@functools.lru_cache(2)
+
+@functools.lru_cache(4)
+def _extension(name: str, public: str) -> ModuleType:
+    module = None if "scipy.linalg" in sys.modules else _alone(f"scipy.linalg.{name}")
+    return module or importlib.import_module(f"scipy.linalg.{public}")
+
+
 def _exports(name: str) -> Any:
-    full = f"scipy.linalg.{name}"
-    module = None if "scipy.linalg" in sys.modules else _alone(full)
-    return (module or importlib.import_module(full)).__pyx_capi__
+    return _extension(name, name).__pyx_capi__
+
+
+def wrappers(name: Literal["blas", "lapack"]) -> Any:
+    """A module with the routines of `scipy.linalg.blas` or `scipy.linalg.lapack`, such as `dgemm`."""
+    return _extension(f"_f{name}", name)
+
+
+@functools.lru_cache(1)
+def thread_controls() -> tuple[int, int] | None:
+    """The addresses of the functions that get and set the number of BLAS's threads, if it is OpenBLAS."""
+    library = ctypes.CDLL(_extension("cython_blas", "cython_blas").__file__)
+    for pattern in _THREAD_CONTROLS:
+        get, put = (getattr(library, pattern.format(verb), None) for verb in ("get", "set"))
+        if get and put:
+            return ctypes.cast(get, ctypes.c_void_p).value or 0, ctypes.cast(put, ctypes.c_void_p).value or 0
+    return None
 
 
 def _alone(name: str) -> ModuleType | None:
@@ -38,7 +59,10 @@ def _alone(name: str) -> ModuleType | None:
 
 @functools.lru_cache(256)
 def fortran_routine(name: str, dtype: DType) -> int:
-    """The address of a routine. `name` lacks the letter for the dtype, as in "gemm" or "getrf"."""
+    """The address of a routine. `name` lacks the letter for the dtype, as in "gemm" or "getrf".
+
+    It takes pointers alone, and its integers have 32 bits.
+    """
     full = {"f": "s", "d": "d", "F": "c", "D": "z"}[dtype.char] + name
     capsule = _exports("cython_blas").get(full) or _exports("cython_lapack")[full]
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))

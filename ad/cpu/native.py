@@ -1,7 +1,7 @@
 """What native CPU implementations of ops are made from. It is public as `pullback.extend.native`."""
 
-from pullback.cpu.assembler import Address, Assembler, Routine, Stepping, task_count
-from pullback.cpu.fortran import fortran_routine
+from pullback.cpu.assembler import Address, Assembler, Routine, Stepping, blas_shares, task_count
+from pullback.cpu.fortran import fortran_routine, wrappers
 from pullback.cpu.ir import Builder, Pointer, Value, Variable
 from pullback.cpu.machine import vector_lanes
 from pullback.cpu.segment import as_function, traced
@@ -18,10 +18,12 @@ __all__ = [
     "Value",
     "Variable",
     "as_function",
+    "blas_shares",
     "fortran_routine",
     "task_count",
     "thread_count",
     "traced",
     "transposer",
     "vector_lanes",
+    "wrappers",
 ]

@@ -4,56 +4,82 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from pullback.core.dtypes import DType
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
-from pullback.cpu.assembler import Address, Assembler, Routine, Stepping, aligned
+from pullback.cpu.assembler import Address, Assembler, Routine, Stepping, aligned, blas_shares
 from pullback.cpu.fortran import fortran_routine
 from pullback.cpu.segment import traced
+from pullback.cpu.threads import thread_count
 from pullback.ops import views
 from pullback.ops.gemm import ADJOINT, PLAIN, Conj, Gemm, Labels, as_gemm, extent, gemm_labels
 from pullback.ops.reduce import reduce_sum
 
 _CALL = 200  # cycles
 _LEAST = 64  # multiply-adds that make a call worthwhile
-_SERIAL = 1 << 18  # real multiply-adds, up to which BLAS leaves its own threads asleep
+_VECTOR_COST = 16  # of a multiply-add that waits for memory
 
 
-def _calls(gemm: Gemm, like: Spec) -> Routine:
-    dtype, (m, n, k), (ldx, ldy, ldc) = like.dtype, (gemm.m, gemm.n, gemm.k), gemm.leading
+def _sizes(code: Assembler, *values: int) -> list[Address]:
+    return [code.constant(np.int32(value)) for value in values]
+
+
+def _flag(code: Assembler, op: int) -> Address:
+    return code.constant(np.uint8(b"NTC"[op]))
+
+
+def _gemv(code: Assembler, gemm: Gemm, dtype: DType, x: Stepping, y: Stepping, c: Stepping) -> list[Any]:
+    """The arguments of gemv, for a product with one column or one row."""
+    (op_x, op_y), (ldx, ldy, ldc) = gemm.ops, gemm.leading
+    if gemm.n == 1:
+        op, size, matrix, vector, steps = op_x, gemm.m, x, y, (ldx, 1 if op_y == PLAIN else ldy, 1)
+    else:
+        op, size, matrix, vector, steps = 1 - op_y, gemm.n, y, x, (ldy, ldx if op_x == PLAIN else 1, ldc)
+    rows, columns, lead, step, c_step = _sizes(code, *(size, gemm.k)[:: 1 if op == PLAIN else -1], *steps)
+    one, zero = code.constant(dtype.type(1)), code.constant(dtype.type(0))
+    return [_flag(code, op), rows, columns, one, matrix, lead, vector, step, zero, c, c_step]
+
+
+def _gemm(code: Assembler, gemm: Gemm, dtype: DType, x: Stepping, y: Stepping, c: Stepping) -> list[Any]:
+    m, n, k, ldx, ldy, ldc = _sizes(code, gemm.m, gemm.n, gemm.k, *gemm.leading)
+    one, zero = code.constant(dtype.type(1)), code.constant(dtype.type(0))
+    return [*(_flag(code, op) for op in gemm.ops), m, n, k, one, x, ldx, y, ldy, zero, c, ldc]
+
+
+def _calls(gemm: Gemm, dtype: DType) -> Routine:
+    (m, n, k), (op_x, op_y), (ldx, ldy, ldc) = (gemm.m, gemm.n, gemm.k), gemm.ops, gemm.leading
     (count, steps), *_ = gemm.loops or [(1, (0, 0, 0))]
-    work, ops = m * n * k * (4 if dtype.kind == "c" else 1), gemm.ops
     # GEMM copies its operands into panels, which for a product with a vector takes as long as the product.
-    by_vector = n == 1 and ops[1] != ADJOINT, m == 1 and ADJOINT not in ops
-    name, serial = ("gemv", _SERIAL >> 5) if any(by_vector) else ("gemm", _SERIAL)
+    by_vector = op_y != ADJOINT and (n == 1 or (m == 1 and op_x != ADJOINT))
+    name, arguments = ("gemv", _gemv) if by_vector else ("gemm", _gemm)
+    work = m * n * k * (4 if dtype.kind == "c" else 1) * (_VECTOR_COST if by_vector else 1)
+    # Threads take whole matrices if there are enough of them, and else rows or columns of the result.
+    shares = [0] if count >= 2 * thread_count() else blas_shares(max(m, n), work)
+    by_rows = m > n
+    across = (1 if op_x == PLAIN else ldx, 0, 1) if by_rows else (0, ldy if op_y == PLAIN else 1, ldc)
 
     def emit(code: Assembler, a: Address, b: Address, out: Address, _: Address) -> None:
-        def ints(*values: int) -> list[Address]:
-            return [code.constant(np.int32(value)) for value in values]
-
-        def flag(op: int) -> Address:
-            return code.constant(np.uint8(b"NTC"[op]))
-
-        def gemv(op: int, size: int, matrix: Stepping, ld: int, v: Stepping, *steps: int) -> Sequence[object]:
-            shape, (lead, v_step, c_step) = (size, k) if op == PLAIN else (k, size), ints(ld, *steps)
-            return flag(op), *ints(*shape), one, matrix, lead, v, v_step, zero, c, c_step
-
-        addresses = (b, a, out) if gemm.swapped else (a, b, out)
-        x, y, c = (Stepping(address, step * dtype.itemsize) for address, step in zip(addresses, steps))
-        one, zero = code.constant(dtype.type(1)), code.constant(dtype.type(0))
-        if by_vector[0]:
-            arguments = gemv(ops[0], m, x, ldx, y, 1 if ops[1] == PLAIN else ldy, 1)
-        elif by_vector[1]:
-            arguments = gemv(1 - ops[1], n, y, ldy, x, ldx if ops[0] == PLAIN else 1, ldc)
-        else:
-            lds = ints(ldx, ldy, ldc)
-            arguments = *map(flag, ops), *ints(m, n, k), one, x, lds[0], y, lds[1], zero, c, lds[2]
-        if any(by_vector):  # some gemv scale what is there by 0, which keeps a NaN
+        routine, addresses = fortran_routine(name, dtype), (b, a, out) if gemm.swapped else (a, b, out)
+        if by_vector:  # some gemv scale what is there by 0, which keeps a NaN
             code.zero(out, count * m * n * dtype.itemsize)
-        cycles = count * (_CALL + work / 8) if work <= serial else 0
-        code.call_each(fortran_routine(name, dtype), count, cycles, *arguments)  # type: ignore[arg-type]
+        with code.serial_blas(shares is not None):
+            if not shares or len(shares) == 1:
+                places = (Stepping(at, step * dtype.itemsize) for at, step in zip(addresses, steps))
+                cycles = count * (_CALL + work / 16) if shares else 0
+                return code.call_each(routine, count, cycles, *arguments(code, gemm, dtype, *places))
+            for i in range(count):
+                places = (
+                    Stepping(at + i * step * dtype.itemsize, shares[0] * stride * dtype.itemsize)
+                    for at, step, stride in zip(addresses, steps, across)
+                )
+                given = arguments(code, gemm, dtype, *places)
+                side = 1 + ((op_x if by_rows else 1 - op_y) != PLAIN) if by_vector else 3 - by_rows
+                given[side] = Stepping(code.constant(np.array(shares, np.int32)), 4)
+                code.call_each(routine, len(shares), work, *given)
 
     return Routine(f"library call {name} {m}x{n}x{k}{f', {count} times' * (count > 1)}", emit)
 
@@ -108,5 +134,5 @@ def contract(a: Spec, b: Spec, *, labels: Labels, conj: Conj) -> Routine | None:
             if max(gemm.m, gemm.n, gemm.k, *gemm.leading) >= 1 << 31:
                 return None
             result = a.with_shape(sizes[label] for label in labels[2])
-            return _rearranging(_calls(gemm, a), (a, b, result), labels, wanted)
+            return _rearranging(_calls(gemm, a.dtype), (a, b, result), labels, wanted)
     return traced(lambda *operands: [multiplied_and_summed(*operands, labels=labels, conj=conj)], a, b)

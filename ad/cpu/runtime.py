@@ -35,6 +35,8 @@ class Opcode(enum.IntEnum):
     JUMP_UNLESS = 3  # target, address of a bool
     JUMP_IF_EQUAL = 4  # target, a, b
     JUMP_BACK = 5  # target
+    LIMIT_BLAS = 6  # the functions that get and set BLAS's number of threads; it becomes 1
+    RESTORE_BLAS = 7  # the function that sets it
 
 
 class Header(NamedTuple):
@@ -67,6 +69,7 @@ def _interpret() -> Builder:
     code, status = header + len(Header._fields), slots[1].pointer(int64)
     operands = b.array(int64, most + (MAX_ARGUMENTS + 1))
     position, second = b.variable(0), b.variable(b.call("time", 0))
+    blas_threads = b.variable(1)
     with b.repeat() as proceed:
         proceed((position.value < words) & ((status[REPORTED] & status[FATAL]) == 0))
         instruction = code + position.value
@@ -89,6 +92,13 @@ def _interpret() -> Builder:
             position.value = operands[1].pointer(bool_)[0].select(position.value, first)
         with b.when(opcode == Opcode.JUMP_IF_EQUAL):
             position.value = (operands[1] == operands[2]).select(first, position.value)
+        # Only a call that found more than one thread restores them, so calls that overlap lose none.
+        with b.when(opcode == Opcode.LIMIT_BLAS):
+            blas_threads.value = b.call(first, returns=int32).astype(int64)
+            with b.when(blas_threads.value > 1):
+                b.call(operands[1], 1)
+        with b.when((opcode == Opcode.RESTORE_BLAS) & (blas_threads.value > 1)):
+            b.call(first, blas_threads.value)
         with b.when(opcode == Opcode.JUMP_BACK):
             position.value, now = first, b.call("time", 0)
             with b.when(now != second.value):

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback.cpu import assembler
+from pullback.cpu import assembler, products
 from pullback.extend import contract
+from pullback.linalg.primitives import triangular_solve
 from pullback.testing import assert_close, normal
 
 
@@ -69,6 +70,22 @@ def test_moves(dtype):
         check(pb.grad(lambda z: pb.sum(pb.diagonal(z, 0, 1, 2) ** 2)), *arrays(dtype, (512, 8, 8)))
         check(pb.grad(lambda x: pb.sum(pb.take_along_axis(x, each, axis=1) * x[:, ::2])), x)
         check(lambda x, y: [x.at[rows].max(y), x.at[rows].multiply(y), pb.cumprod(x, axis=1)], x, y)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_threads_share_one_product_or_solve(dtype, monkeypatch):
+    for module in (assembler, products):
+        monkeypatch.setattr(module, "thread_count", lambda: 3)  # shares are then cut, whatever runs them
+    for (i, j, k), labels in itertools.product(
+        [(301, 70, 150), (1, 900, 500)], ["ik,kj,ij", "ki,kj,ij", "ik,jk,ji", "ki,jk,ji", "bik,bkj,bji"]
+    ):
+        sizes, terms = {"i": i, "j": j, "k": k, "b": 2}, labels.split(",")
+        a, b = arrays(dtype, *([sizes[label] for label in term] for term in terms[:2]))
+        check(lambda a, b, terms=terms: contract(a, b, terms, (terms[0] == "ki", False)), a, b)
+    a, b = arrays(dtype, (150, 150), (150, 150))
+    for left, flipped in itertools.product((False, True), repeat=2):
+        options = {"left": left, "lower": left, "adjoint": flipped, "unit": True}
+        check(lambda a, b, options=options: triangular_solve(a / 150, b, **options), a, b)
 
 
 def test_a_contraction_over_nothing():
@@ -177,6 +194,21 @@ def test_the_pool_follows_its_setting_and_survives_fork():
     value, *rest = run_script(script, OMP_NUM_THREADS="1")
     assert rest == ["0", value, "0"]
     assert run_script(script, OMP_NUM_THREADS="2") == [value, "1", value, "1"]
+
+
+def test_blas_gets_its_threads_back():
+    script = """
+        import ctypes
+        from pullback.cpu.fortran import thread_controls
+
+        count = ctypes.CFUNCTYPE(ctypes.c_int)(thread_controls()[0]) if thread_controls() else int
+        before, x = count(), np.eye(200)
+        y = pb.jit(lambda x: pb.linalg.solve(x, x @ x))(x)
+        import scipy.linalg
+
+        print(count() == before, (scipy.linalg.lapack.dpotrf(np.asarray(y))[0] == x).all())
+    """
+    assert run_script(script, OMP_NUM_THREADS="2") == ["True", "True"]
 
 
 def test_a_native_loop_releases_the_gil_and_can_be_interrupted():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pullback.extend import MultiPrimitive, Primitive, Spec, lazy, native, real_of
-from pullback.linalg import native_lanes as lanes, native_lapack as lapack
+from pullback.linalg import native_blocked as blocked, native_lanes as lanes, native_lapack as lapack
 from pullback.linalg.native_numbers import Batch
 from pullback.linalg.primitives import Vectors
 
@@ -58,7 +58,7 @@ def _routine(name: str, specs: Sequence[Spec], operands: int, steps: Sequence[_S
     a, dtypes = specs[0], tuple(spec.dtype for spec in specs)
     batch = math.prod(a.shape[:-2])
     each = max(spec.size for spec in specs) // batch * min(a.shape[-2:])
-    serial = each <= _SERIAL
+    serial = each <= _SERIAL * (6 if name == "cholesky_factor" else 1)  # which does a sixth of that
     tasks = native.task_count(2 * batch * each * serial)
     widths = [native.vector_lanes(real_of(a.dtype)) if step.across else 1 for step in steps]
     staged = sum(spec.nbytes for spec in specs) // batch
@@ -163,30 +163,6 @@ def _svd_factor(small: bool, a: Spec, *, vectors: Vectors) -> list[_Step]:
     ]
 
 
-def _shared_solve(a: Spec, b: Spec, *, left: bool, lower: bool, adjoint: bool, unit: bool) -> Routine | None:
-    """One triangular solve, whose right-hand sides are shared among threads, if that is worthwhile."""
-    (m, n), side, size = b.shape[-2:], a.shape[-1], b.dtype.itemsize
-    shares = native.blas_shares(n if left else m, b.size * side)
-    if a.size > side * side or not shares or len(shares) == 1:
-        return None
-
-    def emit(code: native.Assembler, triangle: Address, rhs: Address, out: Address, _: Address) -> None:
-        letters = "LR"[left], "LU"[lower], "NC"[adjoint], "NU"[unit]
-        rows, columns, lead, width = (code.constant(np.int32(x)) for x in (n, m, side, n))
-        part = native.Stepping(code.constant(np.array(shares, np.int32)), 4)
-        flags, sizes = (
-            (code.constant(np.uint8(ord(x))) for x in letters),
-            (part, columns) if left else (rows, part),
-        )
-        x = native.Stepping(out, shares[0] * size * (1 if left else n))
-        given = *flags, *sizes, code.constant(b.dtype.type(1)), triangle, lead, x, width
-        code.copy(out, rhs, b.nbytes)
-        with code.serial_blas():
-            code.call_each(native.fortran_routine("trsm", b.dtype), len(shares), b.size * side, *given)
-
-    return Routine("library call triangular_solve", emit)
-
-
 def _is_small(operands: Sequence[Spec], params: dict[str, Any]) -> bool:
     a = operands[0]
     sides = [size for x in operands for size in x.shape[a.ndim - 2 :]]
@@ -200,7 +176,7 @@ def routine(op: Primitive | MultiPrimitive, *operands: Spec, **params: Any) -> R
     name, specs = op.name.removeprefix("linalg."), (*operands, *op.infer(operands, params))
     if name not in _STEPS or not all(spec.size for spec in specs):
         return None
-    if name == "triangular_solve" and (shared := _shared_solve(*operands, **params)):
+    if name in _BLOCKED and (shared := _BLOCKED[name](*operands, **params)):
         return shared
     steps = _STEPS[name](_is_small(operands, params), *operands, **params)
     fits = max(step.work for step in steps) < np.iinfo(np.int32).max
@@ -216,6 +192,9 @@ def plan(op: Primitive | MultiPrimitive, *operands: Spec, **params: Any) -> Any:
     return lazy(f"pullback.linalg.lapack:{op.name.removeprefix('linalg.')}")(*operands, **params)
 
 
+_BLOCKED: dict[str, Callable[..., Routine | None]] = {
+    rule.__name__: rule for rule in (blocked.lu_factor, blocked.triangular_solve)
+}
 _STEPS: dict[str, Callable[..., list[_Step]]] = {
     steps.__name__[1:]: steps
     for steps in (

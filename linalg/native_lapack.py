@@ -21,16 +21,16 @@ BLOCK = 32  # Householder reflections that are applied together
 _INT = np.dtype(np.int32)
 
 
-def _call(b: Builder, routine: Value, *arguments: Batch | Index | str) -> None:
+def call(b: Builder, routine: Value, *arguments: Batch | Index | str) -> None:
     """Call a Fortran routine. Arrays go as they are; sizes and letters go by reference."""
 
     def passed(x: Batch | Index | str) -> Value:
         if isinstance(x, Batch):
             return x.address
         value = b.value(ord(x), np.dtype(np.uint8)) if isinstance(x, str) else b.value(x).astype(_INT)
-        cell = b.array(value.dtype, 1)
-        cell[0] = value
-        return cell.address
+        memory = b.array(value.dtype, 1)
+        memory[0] = value
+        return memory.address
 
     b.call(routine, *map(passed, arguments))
 
@@ -44,10 +44,10 @@ def _carved(work: Batch, *parts: tuple[np.dtype[Any], Index]) -> list[Batch]:
     return arrays
 
 
-def _cell(b: Builder, dtype: np.dtype[Any], value: float = 0) -> Batch:
-    cell = b.array(real_of(dtype), 2)
-    cell[0], cell[1] = value, 0
-    return Batch(cell.address, dtype)
+def cell(b: Builder, dtype: np.dtype[Any], value: float = 0) -> Batch:
+    memory = b.array(real_of(dtype), 2)
+    memory[0], memory[1] = value, 0
+    return Batch(memory.address, dtype)
 
 
 def _transpose(b: Builder, flip: Value, out: Batch, x: Batch, rows: Value, columns: Value) -> None:
@@ -85,12 +85,17 @@ def lu(
     flip, getrf, m, n = given
     (x,) = _carved(work, (a.dtype, m * n))
     _transpose(b, flip, x, a, m, n)
-    _call(b, getrf, m, n, x, m, pivots, info)
+    call(b, getrf, m, n, x, m, pivots, info)
     _transpose(b, flip, packed, x, n, m)
+    record_swaps(b, pivots, pivots, permutation, m, n)
+
+
+def record_swaps(b: Builder, swaps: Batch, pivots: Batch, permutation: Batch, m: Value, n: Value) -> None:
+    """From LAPACK's `swaps`, which count from 1."""
     with b.loop(0, m, once=True) as i:
         permutation.put(i, i)
     with b.loop(0, m.intrinsic("smin", n), once=True) as i:
-        other = (pivots.at(i).real.astype(i.dtype) - 1).intrinsic("umin", m - 1)
+        other = (swaps.at(i).real.astype(i.dtype) - 1).intrinsic("umin", m - 1)
         mine, theirs = permutation.at(i), permutation.at(other)
         for array, at, value in ((pivots, i, other), (permutation, i, theirs), (permutation, other, mine)):
             array.put(at, value)
@@ -104,11 +109,9 @@ def _substitute(
     # trsm copies the triangle into panels first, which for one vector costs more than the solve.
     by_vector = ((n if left else m) == 1) & (not (left and adjoint and a.dtype.kind == "c"))
     with b.when(by_vector):
-        _call(b, trsv, triangle, "TN"[adjoint] if left else "NC"[adjoint], diagonal, side, a, side, x, 1)
+        call(b, trsv, triangle, "TN"[adjoint] if left else "NC"[adjoint], diagonal, side, a, side, x, 1)
     with b.when(~by_vector):
-        _call(
-            b, trsm, "LR"[left], triangle, "NC"[adjoint], diagonal, n, m, _cell(b, a.dtype, 1), a, side, x, n
-        )
+        call(b, trsm, "LR"[left], triangle, "NC"[adjoint], diagonal, n, m, cell(b, a.dtype, 1), a, side, x, n)
 
 
 def triangular_solve(b: Builder, a: Batch, rhs: Batch, out: Batch, _: Batch, *given: Any) -> None:
@@ -141,7 +144,7 @@ def cholesky(b: Builder, a: Batch, out: Batch, info: Batch, _: Batch, potrf: Val
     with b.loop(0, n, once=True) as i:
         _move(b, out, i * n, a, i * n, i + 1)
         _clear(b, out, i * n + i + 1, n - 1 - i)
-    _call(b, potrf, "U", n, out, n, info)
+    call(b, potrf, "U", n, out, n, info)
     # OpenBLAS takes NaN for a positive pivot.
     with b.loop(n - 1, -1, -1) as i, b.when(~(abs(out.at(i * n + i).real) < np.inf)):
         info.put(0, i + 1)
@@ -152,9 +155,7 @@ def r_of_qr(b: Builder, a: Batch, r: Batch, work: Batch, *given: Any) -> list[Ba
     flip, geqrt, _, m, n, inner = given
     x, t, rest = arrays = _carved(work, (a.dtype, m * n), (a.dtype, BLOCK * n), (a.dtype, 0))
     _transpose(b, flip, x, a, m, n)
-    _call(
-        b, geqrt, m, n, m.intrinsic("smin", n).intrinsic("smin", BLOCK), x, m, t, BLOCK, rest, _cell(b, _INT)
-    )
+    call(b, geqrt, m, n, m.intrinsic("smin", n).intrinsic("smin", BLOCK), x, m, t, BLOCK, rest, cell(b, _INT))
     b.call(flip, x.address, m, r.address, n, n, inner)
     with b.loop(1, inner) as i:
         _clear(b, r, i * n, i.intrinsic("smin", n))
@@ -171,7 +172,7 @@ def qr(b: Builder, a: Batch, q: Batch, r: Batch, work: Batch, *given: Any) -> No
     with b.loop((k - 1) & -BLOCK, -1, -BLOCK) as j:
         v, block, target = (y.after(at) for y, at in ((x, j * m + j), (t, j * BLOCK), (basis, j * m + j)))
         sizes = m - j, inner - j, (k - j).intrinsic("smin", BLOCK)
-        _call(b, larfb, *"LNFC", *sizes, v, m, block, BLOCK, target, m, rest, inner)
+        call(b, larfb, *"LNFC", *sizes, v, m, block, BLOCK, target, m, rest, inner)
     _transpose(b, flip, q, basis, inner, m)
 
 
@@ -187,7 +188,7 @@ def eigh(b: Builder, a: Batch, w: Batch, v: Batch | None, info: Batch, work: Bat
     info.put(0, b.value(1))
     with b.when(_is_finite(b, x, n * n)):
         spaces = numbers, length, *((reals, length) if a.dtype.kind == "c" else ()), integers, length
-        _call(b, evd, "V" if v else "N", "L", n, x, n, w, *spaces, info)
+        call(b, evd, "V" if v else "N", "L", n, x, n, w, *spaces, info)
     if v:
         _transpose(b, flip, v, x, n, n)
 
@@ -204,7 +205,7 @@ def svd(
     x, left, right, numbers, reals, integers = _carved(
         work, *((a.dtype, size) for size in lengths), (s.dtype, 2 * length * (a.dtype.kind == "c")), (_INT, 0)
     )
-    job = _cell(b, np.dtype(np.uint8))
+    job = cell(b, np.dtype(np.uint8))
     job.put(0, (columns + rows == m + n).select(ord("A"), ord("S")) if u else b.value(ord("N")))
     shared = (
         m,
@@ -227,7 +228,7 @@ def svd(
             for routine, arguments in ((gesdd, (job, *shared, integers)), (gesvd, (job, job, *shared))):
                 with b.when(info.at(0).real != 0):
                     _transpose(b, flip, x, a, m, n)
-                    _call(b, routine, *arguments, info)
+                    call(b, routine, *arguments, info)
             if u and vh:
                 _transpose(b, flip, u, left, columns, m)
                 _transpose(b, flip, vh, right, n, rows)

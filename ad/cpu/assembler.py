@@ -69,7 +69,7 @@ def task_count(cycles: float) -> int:
 
 
 def blas_shares(size: int, work: int) -> list[int] | None:
-    """Pieces of a side of a product, for one thread each. None if `work` multiply-adds are for BLAS's pool."""
+    """Pieces of a side of a product, for one thread each. None if `work` multiply-adds need BLAS's pool."""
     if work > _BLAS_POOL:
         return None
     count = max(1, min(thread_count(), task_count(work / 16), size // 12))

@@ -18,7 +18,8 @@ from linalg_cuda.support import (
 import pullback as pb
 from pullback.linalg import primitives
 
-pytestmark = [every_dtype, pytest.mark.parametrize("count", [16, 37], ids=["lapack", "lanes"])]
+pytestmark = every_dtype
+each_method = pytest.mark.parametrize("count", [16, 37], ids=["lapack", "lanes"])
 SHAPES = [(1, 1), (5, 5), (9, 4), (3, 7), (32, 32), (41, 70), (70, 41)]
 
 
@@ -35,6 +36,7 @@ def matrices(dtype, count, m, n):
     return np.concatenate([hard, normal(dtype, count - len(hard), m, n)])
 
 
+@each_method
 def test_lu(dtype, count):
     for m, n in SHAPES:
         a, k = normal(dtype, count, m, n), min(m, n)
@@ -48,6 +50,7 @@ def test_lu(dtype, count):
 
 
 @pytest.mark.parametrize("flipped", [False, True])
+@each_method
 def test_lu_substitute(dtype, count, flipped):
     for n, r in [(1, 1), (6, 1), (6, 3), (40, 2)]:
         a, b = (
@@ -59,6 +62,7 @@ def test_lu_substitute(dtype, count, flipped):
         assert_close(wide(adjoint(a) if flipped else a) @ x, b, dtype)
 
 
+@each_method
 def test_triangular_solve(dtype, count):
     for (left, flipped), (n, r) in itertools.product(np.ndindex(2, 2), [(5, 1), (4, 6)]):
         for lower, unit in (True, False), (False, left == flipped):
@@ -72,6 +76,7 @@ def test_triangular_solve(dtype, count):
             assert_close(t @ x if left else x @ t, b, dtype)
 
 
+@each_method
 def test_cholesky(dtype, count):
     for n in (3, 32, 40):
         root = normal(dtype, count, n, 2 * n)
@@ -83,6 +88,7 @@ def test_cholesky(dtype, count):
         assert_close(wide(lower[2:]) @ adjoint(lower[2:]), a[2:], dtype)
 
 
+@each_method
 def test_qr(dtype, count):
     for (m, n), vectors in itertools.product(SHAPES, ("reduced", "complete")):
         a = matrices(dtype, count, m, n)
@@ -94,6 +100,7 @@ def test_qr(dtype, count):
         assert_close(alone[:3], np.linalg.qr(wide(a[::-1][:3]), "r"), dtype, 20)  # signs included
 
 
+@each_method
 def test_eigh(dtype, count):
     for n in (1, 2, 7, 32, 40):
         a = matrices(dtype, count, n, n)
@@ -109,6 +116,7 @@ def test_eigh(dtype, count):
         assert_close(compute(primitives.eigh, a, vectors=False)[0][:-2, None], w[:, None], dtype)
 
 
+@each_method
 def test_svd(dtype, count):
     for (m, n), vectors in itertools.product(SHAPES[:-1], ("reduced", "complete")):
         a, k = matrices(dtype, count, m, n), min(m, n)
@@ -124,8 +132,27 @@ def test_svd(dtype, count):
         assert_close(compute(primitives.svd, a, vectors="none")[0][:-2, None], s[:, None], dtype)
 
 
+@each_method
 def test_vectors_have_the_signs_that_they_have_eagerly(dtype, count):
     a = pb.asarray(normal(dtype, count, 4, 4))
     for function in (pb.linalg.eigh, pb.linalg.svd, pb.linalg.qr):
         for got, want in zip(pb.jit(function)(a), function(a)):
             np.testing.assert_allclose(got, want, atol=1e-3)
+
+
+@pytest.mark.parametrize("n", [256, 333])
+def test_one_matrix_by_blocks(dtype, n):
+    a = normal(dtype, 1, n, n)
+    a[..., [200, 250]] = 0
+    packed, pivots, order, info = compute(primitives.lu, a)
+    assert_close((np.tril(wide(packed), -1) + np.eye(n)) @ np.triu(packed), take_rows(a, order), dtype)
+    np.testing.assert_array_equal(primitives.pivots_to_permutation(pb.asarray(pivots), size=n), order)
+    assert info == 201
+
+    a = a @ adjoint(a) + n * np.eye(n, dtype=dtype)
+    lower, info = compute(primitives.cholesky, np.where(np.tri(n, dtype=bool), a, np.nan))
+    assert info == 0
+    assert_close(wide(lower) @ adjoint(lower), a, dtype)
+    for index, value in ((n - 1, np.nan), (70, -1)):
+        a[0, index, index] = value
+        assert compute(primitives.cholesky, a)[1] == index + 1

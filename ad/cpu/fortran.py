@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from pullback.core.dtypes import DType
 
+PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}  # of routines, by the character of their dtype
 _THREAD_CONTROLS = ("scipy_openblas_{}_num_threads", "openblas_{}_num_threads")
 
 
@@ -63,7 +64,7 @@ def fortran_routine(name: str, dtype: DType) -> int:
 
     It takes pointers alone, and its integers have 32 bits.
     """
-    full = {"f": "s", "d": "d", "F": "c", "D": "z"}[dtype.char] + name
+    full = PREFIXES[dtype.char] + name
     capsule = _exports("cython_blas").get(full) or _exports("cython_lapack")[full]
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
     prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)

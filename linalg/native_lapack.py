@@ -145,8 +145,12 @@ def cholesky(b: Builder, a: Batch, out: Batch, info: Batch, _: Batch, potrf: Val
         _move(b, out, i * n, a, i * n, i + 1)
         _clear(b, out, i * n + i + 1, n - 1 - i)
     call(b, potrf, "U", n, out, n, info)
-    # OpenBLAS takes NaN for a positive pivot.
-    with b.loop(n - 1, -1, -1) as i, b.when(~(abs(out.at(i * n + i).real) < np.inf)):
+    # OpenBLAS takes NaN for a positive pivot, so there may be one before the failure that it found.
+    failed = info.at(0).real.astype(n.dtype)
+    with (
+        b.loop((failed == 0).select(n, failed) - 1, -1, -1) as i,
+        b.when(~(abs(out.at(i * n + i).real) < np.inf)),
+    ):
         info.put(0, i + 1)
 
 

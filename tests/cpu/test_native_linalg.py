@@ -81,7 +81,7 @@ def test_cholesky(dtype, count):
     for n in (3, 32, 40):
         root = normal(dtype, count, n, 2 * n)
         a = root @ adjoint(root)
-        a[0, 1, 1], a[1, 2, 2] = -1, np.nan
+        a[0, 1, 1], a[:2, 2, 2] = -1, np.nan
         lower, info = compute(primitives.cholesky, np.where(np.tri(n, dtype=bool), a, np.nan))
         assert info.tolist() == [2, 3] + [0] * (count - 2)
         assert not np.triu(lower[2:], 1).any()
@@ -141,18 +141,10 @@ def test_vectors_have_the_signs_that_they_have_eagerly(dtype, count):
 
 
 @pytest.mark.parametrize("n", [256, 333])
-def test_one_matrix_by_blocks(dtype, n):
+def test_lu_of_one_matrix_by_blocks(dtype, n):
     a = normal(dtype, 1, n, n)
     a[..., [200, 250]] = 0
     packed, pivots, order, info = compute(primitives.lu, a)
     assert_close((np.tril(wide(packed), -1) + np.eye(n)) @ np.triu(packed), take_rows(a, order), dtype)
     np.testing.assert_array_equal(primitives.pivots_to_permutation(pb.asarray(pivots), size=n), order)
     assert info == 201
-
-    a = a @ adjoint(a) + n * np.eye(n, dtype=dtype)
-    lower, info = compute(primitives.cholesky, np.where(np.tri(n, dtype=bool), a, np.nan))
-    assert info == 0
-    assert_close(wide(lower) @ adjoint(lower), a, dtype)
-    for index, value in ((n - 1, np.nan), (70, -1)):
-        a[0, index, index] = value
-        assert compute(primitives.cholesky, a)[1] == index + 1

@@ -51,12 +51,14 @@ class Routine(NamedTuple):
     """An op as native code. `emit(code, *operands, *results, scratch)` gets an `Assembler` and addresses.
 
     All data is dense, in C order. Results and the `scratch` bytes arrive uninitialised, and overlap
-    nothing. Operands must not be written.
+    nothing. Operands must not be written. The exception is operand number `overwrites`, if given, whose
+    address the first result may get too.
     """
 
     label: str
     emit: Callable[..., None]
     scratch: int = 0
+    overwrites: int | None = None
 
 
 def aligned(nbytes: int) -> int:
@@ -167,7 +169,7 @@ class Assembler:
             self._add(Opcode.RESTORE_BLAS, controls[1])
 
     def copy(self, target: Address, source: Address, nbytes: int) -> None:
-        if nbytes:
+        if nbytes and target != source:
             self.call(_c_function("memcpy"), target, source, nbytes)
 
     def zero(self, target: Address, nbytes: int) -> None:

@@ -233,14 +233,19 @@ def cosh(x: Value) -> Value:
 # Logarithms
 
 
-def _log(x: Value, unit: Fraction) -> Value:
-    """`log(x) / unit`, from `x = 2**n * (1 + f)` and `log(1 + f) = 2 * atanh(f / (2 + f))`."""
+def _binade(x: Value) -> tuple[Value, Value]:
+    """A whole `n`, and the `f` nearest zero, for which `x = 2**n * (1 + f)`."""
     info = np.finfo(x.dtype)
     subnormal = x < float(info.tiny)
     bits = _bits(where(subnormal, x * 2.0**info.nmant, x))
     n = (bits - _bits(x.builder.value(math.sqrt(0.5), x.dtype))) >> info.nmant
     f = (bits - (n << info.nmant)).view(x.dtype) - 1
-    whole = where(subnormal, n - info.nmant, n).astype(np.dtype("int32")).astype(x.dtype)
+    return where(subnormal, n - info.nmant, n).astype(np.dtype("int32")).astype(x.dtype), f
+
+
+def _log(x: Value, unit: Fraction) -> Value:
+    """`log(x) / unit`, from `log(1 + f) = 2 * atanh(f / (2 + f))`."""
+    whole, f = _binade(x)
     s = f / (f + 2)
     tail = s * fma(s * s, _polynomial(s * s, (2 / k for k in range(3, _by_width(x, 11, 23), 2))), -f)
     high, low = _split(_LN2 / unit, x.dtype, 2)
@@ -289,14 +294,37 @@ def atanh(x: Value) -> Value:
     return copysign(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x)
 
 
+def _long_log(x: Value) -> tuple[Value, Value]:
+    """`_log` of a positive, finite double, as a sum of two doubles that has about 64 bits right."""
+    whole, f = _binade(x)
+    s = f / (f + 2)
+    s_low = fma(-s, f, f - 2 * s) / (f + 2)
+    cube = s * s * s
+    cube_low = fma(fma(s, s, -(s * s)), s, fma(s * s, s, -cube))
+    (ln2, ln2_low), (weight, weight_low) = _split(_LN2, float64, 2), _split(Fraction(2, 3), float64, 2)
+    low = cube * fma(s * s, _polynomial(s * s, (2 / k for k in range(5, 27, 2))), weight_low)
+    low += fma(whole, ln2_low, fma(cube_low, weight, 2 * s_low / (1 - s * s)))
+    low += fma(whole, ln2, -(whole * ln2)) + fma(cube, weight, -(cube * weight))
+    high = whole * ln2
+    for term in (2 * s, cube * weight):  # each is smaller than the sum so far, unless that is zero
+        high, low = high + term, low + (term - ((high + term) - high))
+    return high + low, low - ((high + low) - high)
+
+
 def pow(a: Value, b: Value) -> Value:
-    """Single precision has digits to spare in double, where the base is positive or the power whole."""
+    """`exp(b * log(a))`, with the logarithm in more precision than the result."""
     if a.dtype is float64:
-        return libm("pow", a, b)
-    size = exp(log(abs(a).astype(float64)) * b.astype(float64)).astype(a.dtype)
-    signed = where(rint(0.5 * b) != 0.5 * b, copysign(size, a), size)
+        high, low = _long_log(abs(a))
+        size = exp(b * high)
+        size = where(abs(b * high) < 750, size * (1 + fma(b, low, fma(b, high, -(b * high)))), size)
+        size = where(a == 0, where(b > 0, abs(a), math.nan), size)
+        # At the edge of overflow, only the correction decides.
+        size = where((abs(a) < math.inf) & (abs(b * high - 709.78) > 0.01), size, math.nan)
+    else:
+        size = exp(log(abs(a).astype(float64)) * b.astype(float64)).astype(a.dtype)
     whole = rint(b) == b
-    return _or_libm(where(whole, signed, size), (size != size) | ((a < 0) & ~whole), "pow", a, b)
+    signed = where(whole & (rint(0.5 * b) != 0.5 * b), copysign(size, a), size)
+    return _or_libm(signed, (size != size) | ((a < 0) & ~whole), "pow", a, b)
 
 
 # Circular functions

@@ -63,7 +63,7 @@ def update_slice(x: Spec, part: Spec, *, starts: Shape, steps: Shape) -> Routine
         code.copy(out, old, x.nbytes)
         place.emit(code, new, out, scratch)
 
-    return Routine("kernel update_slice", emit, place.scratch)
+    return Routine("kernel update_slice", emit, place.scratch, overwrites=0)
 
 
 def concatenate(*xs: Spec, axis: int) -> Routine:
@@ -120,7 +120,7 @@ def scatter(merge: str, index: Spec, x: Spec, updates: Spec, *, axis: int, uniqu
             _write_scatter, (x.dtype, merge), 1, i, new, out, before, count, after, x.shape[axis], *steps
         )
 
-    return Routine(f"kernel scatter_{merge}", emit)
+    return Routine(f"kernel scatter_{merge}", emit, overwrites=1)
 
 
 def _write_running(

@@ -50,12 +50,29 @@ def storage(equations: Sequence[Equation]) -> dict[Atom, Atom]:
     return roots
 
 
-def joined(program: Program, routines: Sequence[Routine]) -> Routine:
+def shared_storage(
+    program: Program, routines: Sequence[Routine], spare: Sequence[Var] = ()
+) -> dict[Atom, Atom]:
+    """`storage`, with each result that can overwrite a dead operand doing so. `spare` inputs may be overwritten."""
+    views_of = storage(program.equations)
+    reads = [[views_of.get(a, a) for a in equation.inputs] for equation in program.equations]
+    last = {atom: i for i, atoms in enumerate(reads) for atom in atoms}
+    writable = {*spare, *(var for equation in program.equations for var in equation.outputs)}
+    writable -= {views_of.get(atom, atom) for atom in program.outputs}
+    roots: dict[Atom, Atom] = {}
+    for i, (equation, routine) in enumerate(zip(program.equations, routines)):
+        old = None if routine.overwrites is None else reads[i][routine.overwrites]
+        if old in writable and last[old] == i and reads[i].count(old) == 1:
+            roots[equation.outputs[0]] = roots.get(old, old)
+    return roots | {view: roots.get(base, base) for view, base in views_of.items()}
+
+
+def joined(program: Program, routines: Sequence[Routine], spare: Sequence[Var] = ()) -> Routine:
     """One routine from those of a program's equations. Results are computed in place where they can be."""
-    roots = storage(program.equations)
+    roots = shared_storage(program, routines, spare)
     steps = [pair for pair in zip(program.equations, routines, strict=True) if pair[1] is not _ALIAS]
     results = [roots.get(atom, atom) for atom in program.outputs]
-    first = {var: i for i, (equation, _) in enumerate(steps) for var in equation.outputs}
+    first = {var: i for i, (equation, _) in enumerate(steps) for var in equation.outputs if var not in roots}
     last = {roots.get(a, a): i for i, (equation, _) in enumerate(steps) for a in equation.inputs}
     returned = set(results)
     temporaries = [var for var in first if var not in returned]
@@ -80,17 +97,21 @@ def joined(program: Program, routines: Sequence[Routine]) -> Routine:
         for i, (equation, routine) in enumerate(steps):
             routine.emit(code, *map(place, equation.inputs + equation.outputs), arena + scratches.get(i, 0))
         for atom, address in zip(results, outputs):
-            if place(atom) != address:
-                code.copy(address, place(atom), atom.spec.nbytes)
+            code.copy(address, place(atom), atom.spec.nbytes)
 
     return Routine("; ".join(routine.label for _, routine in steps), emit, size)
 
 
-def inlined(program: Program) -> Routine | None:
-    """Any program as one routine, or None if some op of it runs in Python."""
+def lowered(program: Program) -> tuple[Program, list[Routine]] | None:
+    """A program scheduled, with the routine of each equation, or None if an op of it runs in Python."""
     program = schedule(program, BackendKind.CPU)
     routines = [routine for equation in program.equations if (routine := routine_of(equation))]
-    return joined(program, routines) if len(routines) == len(program.equations) else None
+    return (program, routines) if len(routines) == len(program.equations) else None
+
+
+def inlined(program: Program) -> Routine | None:
+    """Any program as one routine, or None if an op of it runs in Python."""
+    return joined(*parts) if (parts := lowered(program)) else None
 
 
 def traced(f: Callable[..., Sequence[Tensor]], *operands: Spec) -> Routine | None:

@@ -85,6 +85,10 @@ def test_two_operands_within_four_ulps(name, dtype):
     b = rng.permutation(a)
     if name == "pow":
         b = np.where(a < 0, rng.integers(-9, 9, len(a)), rng.uniform(-30, 30, len(a))).astype(dtype)
+        # Powers that carry a base near 1 to the ends of the range magnify its logarithm's error most.
+        bases = rng.uniform(0.5, 2, 600)
+        powers = np.log(np.finfo(dtype).max) * rng.uniform(-1.05, 1.01, 600) / np.log(bases)
+        a, b = np.append(a, bases.astype(dtype)), np.append(b, powers.astype(dtype))
     a, b = (x[(a != 0) & (b != 0)] for x in (a, b))
     assert worst_ulps(compiled(name, a, b), BINARY[name], a, b) <= 4
 

@@ -106,6 +106,25 @@ def test_loops_and_branches_are_native():
     check(pb.grad(lambda w, xs: pb.sum(f(w, xs)[0])), w, xs)
 
 
+def test_a_loop_updates_its_state_in_place():
+    def f(x, y):
+        def step(i, state):
+            a, b, _, same = state
+            return a.at[i].set(a[i - 1] + b[i]).at[0].add(1), b.at[i].add(a[i]), b, same
+
+        return x, pb.fori_loop(1, 50, step, (x, y, y, x)), x.at[:2].set(0).at[np.array([3])].set(x[1])
+
+    check(f, *arrays("float64", (50,), (50,)))
+
+    def fill(x):
+        return pb.fori_loop(1, 100, lambda i, x: x.at[i].set(x[i - 1] + 1), x)
+
+    x = pb.zeros(100_000)
+    assert (
+        int(check(fill, x).explain().split()[-2]) < 1.1 * x.spec.nbytes
+    )  # the peak memory has no second copy
+
+
 def test_an_error_ends_a_native_loop():
     def forever(x):
         return pb.while_loop(lambda i: i >= 0, lambda i: x[i] + 1, 0)

@@ -11,7 +11,7 @@ from pullback.compiler.memory import Lifetime, plan_arena
 from pullback.compiler.schedule import schedule
 from pullback.core.dtypes import Array, int64
 from pullback.core.engine import BackendKind
-from pullback.core.program import Atom, Equation, Literal, Program
+from pullback.core.program import Atom, Equation, Literal, Program, Var
 from pullback.core.registry import registry
 from pullback.core.spec import Spec
 from pullback.core.staging import stage
@@ -53,7 +53,7 @@ def storage(equations: Sequence[Equation]) -> dict[Atom, Atom]:
 def shared_storage(
     program: Program, routines: Sequence[Routine], spare: Sequence[Var] = ()
 ) -> dict[Atom, Atom]:
-    """`storage`, with each result that can overwrite a dead operand doing so. `spare` inputs may be overwritten."""
+    """`storage`, and the results that overwrite a dead operand: a temporary, or a `spare` input."""
     views_of = storage(program.equations)
     reads = [[views_of.get(a, a) for a in equation.inputs] for equation in program.equations]
     last = {atom: i for i, atoms in enumerate(reads) for atom in atoms}

@@ -7,30 +7,15 @@ brought them close. The device checks that, and does the matrices that fail agai
 
 import numpy as np
 
-from pullback.gpu import Launch, catalogue
 from pullback.linalg.cuda import blocked_lu, cholesky, householder
 from pullback.linalg.cuda.blas import multiply
+from pullback.linalg.cuda.checks import check_gram, check_signs
 from pullback.linalg.cuda.copies import copy, flip_columns
-from pullback.linalg.cuda.launches import kernel
-from pullback.linalg.cuda.matrices import Matrices, sample
+from pullback.linalg.cuda.matrices import Matrices
 from pullback.linalg.cuda.recipe import Recipe
 from pullback.linalg.cuda.substitution import Sweep, solve_in_place
 
 _MIN_COLUMNS, _MAX_COUNT = 32, 1024
-
-
-@catalogue.entry("linalg.check_gram", samples=[(sample("complex64", 99), 0.5, 0)])
-def check_gram(gram: Matrices, tolerance: float, rejected: int) -> Launch:
-    """Rejects the matrices whose Gram matrix is far from the identity."""
-    return kernel(
-        f"cholesky_qr:check_gram<{gram.ctype}>", gram.count * gram.columns, 128, gram, tolerance, rejected
-    )
-
-
-@catalogue.entry("linalg.check_signs", samples=[(sample("complex64", 99), 0)])
-def check_signs(lu: Matrices, rejected: int) -> Launch:
-    """Rejects the matrices whose signs are in doubt."""
-    return kernel(f"cholesky_qr:check_signs<{lu.ctype}>", lu.count, 256, lu, rejected)
 
 
 def suits(recipe: Recipe, a: Matrices, q: Matrices) -> bool:

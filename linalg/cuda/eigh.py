@@ -8,6 +8,7 @@ from pullback.extend import real_of
 from pullback.gpu import Launch, catalogue, data_type
 from pullback.linalg import primitives
 from pullback.linalg.cuda.blas import LOWER
+from pullback.linalg.cuda.checks import check_unitary
 from pullback.linalg.cuda.copies import Part, copy
 from pullback.linalg.cuda.launches import fits
 from pullback.linalg.cuda.matrices import Matrices, sample
@@ -75,4 +76,5 @@ def plan_eigh(recipe: Recipe, a: Matrices, w: Matrices, *rest: Matrices, vectors
                 args = *problem(one, its_w), *space, its_info
                 recipe.call("cusolver syevd", solver.routine("xsyevd"), *args, capturable=False)
     if vectors:
+        check_unitary(recipe, work, v.T, info.address)
         recipe.launch(copy(work, v))

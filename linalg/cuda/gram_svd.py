@@ -23,7 +23,7 @@ from pullback.extend import real_of
 from pullback.gpu import Launch, catalogue, data_type
 from pullback.linalg.cuda import householder
 from pullback.linalg.cuda.blas import multiply
-from pullback.linalg.cuda.cholesky_qr import check_gram
+from pullback.linalg.cuda.checks import check_unitary
 from pullback.linalg.cuda.copies import copy, flip_columns, set_identity
 from pullback.linalg.cuda.eigh import eigh_problem, jacobi_eigh
 from pullback.linalg.cuda.launches import kernel
@@ -101,7 +101,7 @@ class _Solver:
 
         # The stages above need neither of these, so their workspaces may lie on top of them.
         self._spare, self._angles = (recipe.temporary(dtype, 1, rows, n) for rows in (m + vh.rows, n))
-        self._check = stage(self._write_check, Address(0))
+        self._check = stage(check_unitary, self._turn, self._angles, Address(0))
         self._advance = stage(self._write_advance)
         self._survey = stage(self._write_survey, 2 * math.sqrt(m) * self._epsilon, Address(0), Address(1))
         self._terms = [stage(self._write_term, k) for k in range(1, _MAX_DEGREE + 1)]
@@ -163,10 +163,6 @@ class _Solver:
         degree = 1 + sum(error > self._epsilon / 4 for error in errors)
         for stage in (self._last_terms[degree % 2], *self._terms[degree - 1 :: -1], self._advance):
             stage(scratch)
-
-    def _write_check(self, stage: Recipe, info: int) -> None:
-        multiply(stage, self._turn.H, self._turn, self._angles)
-        stage.launch(check_gram(self._angles, 16 * (self._n + 8) * self._epsilon, info))
 
     def _write_begin(self, stage: Recipe, a: Matrices) -> None:
         stage.launch(copy(a, self._b))

@@ -5,11 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 from pullback.extend import MultiPrimitive, Primitive, Spec
 from pullback.gpu import CudaEngine, Launch, Step, scratch_layout
 from pullback.linalg.cuda.matrices import Address, Matrices, Packed
+
+
+class _Call(NamedTuple):
+    function: Callable[..., object]
+    args: list[Any]
+    late: list[
+        tuple[int, int, int, bytes]
+    ]  # of each address: its position, slot and offset, and its view if any
 
 
 class Recipe:
@@ -19,7 +27,7 @@ class Recipe:
 
     def __init__(self, engine: CudaEngine) -> None:
         self.engine = engine
-        self._calls: list[tuple[Callable[..., object], Sequence[Any]]] = []
+        self._calls: list[_Call] = []
         self._labels: dict[str, None] = {}
         self._reserved = self._peak = self._launches = 0
         self._capturable = self._concurrent = True
@@ -82,23 +90,26 @@ class Recipe:
         calls = self._calls
 
         def run(*bases: int) -> None:
-            for function, args in calls:
-                function(*[_resolve(arg, bases) for arg in args])
+            for function, template, late in calls:
+                args = template.copy()
+                for position, slot, offset, layout in late:
+                    address = bases[slot] + offset
+                    args[position] = address.to_bytes(8, "little") + layout if layout else address
+                function(*args)
 
         label = ", ".join(self._labels) or "fill"
         return Step(run, label, self._peak, self._capturable, self._launches, self._concurrent)
 
     def _add(self, function: Callable[..., object], args: Sequence[Any]) -> None:
+        late = []
+        for position, arg in enumerate(args):
+            address = arg.address if isinstance(arg, Matrices | Packed) else arg
+            if isinstance(address, Address):
+                late.append(
+                    (position, address.slot, int(address), arg[8:] if isinstance(arg, Packed) else b"")
+                )
+        self._calls.append(_Call(function, list(args), late))
         self._launches += 1
-        self._calls.append((function, [arg.address if isinstance(arg, Matrices) else arg for arg in args]))
-
-
-def _resolve(arg: Any, bases: Sequence[int]) -> Any:
-    if type(arg) is Address:
-        return bases[arg.slot] + int(arg)
-    if type(arg) is Packed:
-        return (bases[arg.address.slot] + int(arg.address)).to_bytes(8, "little") + arg[8:]
-    return arg
 
 
 def planner(op: Primitive | MultiPrimitive) -> Callable[[Callable[..., None]], Callable[..., Step]]:

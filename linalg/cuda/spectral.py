@@ -34,10 +34,12 @@ def normalize(a: Matrices, hermitian: bool, levels: int) -> list[Launch]:
     ]
 
 
-@catalogue.entry("linalg.restore", samples=[(sample(t, 1, 99), 0, 0) for t in ("float32", "complex128")])
-def restore(values: Matrices, levels: int, info: int) -> Launch:
+@catalogue.entry(
+    "linalg.restore", samples=[(sample(t, 1, 99), True, 0, 0) for t in ("float32", "complex128")]
+)
+def restore(values: Matrices, hermitian: bool, levels: int, info: int) -> Launch:
     """Undoes `normalize` on the values of a decomposition, and reports input that was not finite."""
-    args = values.address, values.columns, levels, info
+    args = values.address, values.columns, hermitian, levels, info
     return kernel(f"spectral:restore<{values.ctype}>", values.count, 128, *args)
 
 
@@ -49,7 +51,7 @@ def normalized(
     work, levels = by_columns(recipe, a, part), recipe.zeros(4 * a.count)
     recipe.launch(*normalize(work, part is Part.HERMITIAN, levels))
     yield work
-    recipe.launch(restore(values, levels, info.address))
+    recipe.launch(restore(values, part is Part.HERMITIAN, levels, info.address))
 
 
 class HostBuffer(int):

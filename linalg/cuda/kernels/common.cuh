@@ -57,11 +57,14 @@ template <class T> T scaled(T x, int exponent) {
 // The exponent that scales `largest` into [1, 2), or 0 if none does.
 template <class R> int unit_exponent(R largest) { return largest > 0 && isfinite(largest) ? -ilogb(largest) : 0; }
 
-// cuSOLVER's Hermitian eigensolvers return wrong vectors, with or without saying so, when squares underflow
-// inside them. So its input is scaled to about 2^LIFT, and entries far below its rounding are dropped.
+// On strongly graded matrices, cuSOLVER's Hermitian eigensolvers can return vectors that are far from
+// orthogonal, and report success. So their input is scaled to about 2^LIFT, a small shift of its diagonal
+// levels the grading, and entries below the rounding of that shift are dropped.
 constexpr int LIFT = 16;
-template <class T> T unless_faint(T x) {
-  return largest_part(x) < Real<T>(is_single<T> ? 0x1p-36 : 0x1p-200) * (1 << LIFT) ? T(0) : x;
+template <class T> constexpr Real<T> diagonal_shift = (is_single<T> ? 0x1p-12 : 0x1p-60) * (1 << LIFT);
+template <class T> T levelled(T x, bool on_diagonal) {
+  if (on_diagonal) return x + T(diagonal_shift<T>);
+  return largest_part(x) < diagonal_shift<T> * epsilon<T> ? T(0) : x;
 }
 
 // Divides by multiplying, even by a subnormal number, whose reciprocal would overflow.

@@ -24,17 +24,18 @@ template <class T> __global__ void normalize(T* a, i64 size, int rows, bool herm
   for (i64 e = blockIdx.y * team.size + team.rank; e < size; e += gridDim.y * team.size) {
     bool diagonal = e / rows == e % rows;
     T x = level == ZERO || level == NOT_FINITE ? T(diagonal) : scaled(a[e], BIAS + LIFT - level);
-    a[e] = hermitian && !diagonal ? unless_faint(x) : x;
+    a[e] = hermitian ? levelled(x, diagonal) : x;
   }
 }
 
 // Scales each matrix's n values back, and adds to `info` what cuSOLVER could not know. A block to a matrix.
-template <class T> __global__ void restore(T* values, int n, const int* levels, int* info) {
+template <class T> __global__ void restore(T* values, int n, bool hermitian, const int* levels, int* info) {
   Team team;
   int level = levels[team.item];
   for (int i = team.rank; i < n; i += team.size) {
     T& value = values[team.item * n + i];
     if (level == NOT_FINITE || !isfinite(largest_part(value))) info[team.item] = 1;
+    if (hermitian) value -= T(diagonal_shift<T>);
     value = level == ZERO ? T(0) : scaled(value, level == NOT_FINITE ? 0 : level - BIAS - LIFT);
   }
 }

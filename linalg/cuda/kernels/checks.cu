@@ -1,4 +1,4 @@
-// The checks of cholesky_qr.py. Each sets `rejected` for the matrices that fail it.
+// Checks of results. Each sets `rejected` for the matrices that fail it.
 
 // Whether a Gram matrix is within `tolerance` of the identity, in the 1-norm. A block takes a column.
 template <class T> __global__ void check_gram(Matrices<T> gram, Real<T> tolerance, int* rejected) {

@@ -61,7 +61,7 @@ class Simplifier(StagingTrace):
                 return result
         result = super().process(op, operands, params)
         if not op.multiple:
-            self.sources[id(result.var)] = op, operands, params
+            self.sources[id(result.variable)] = op, operands, params
         return result
 
     def _lowered(self, op: AnyOp, operands: Sequence[Tensor], params: Params) -> Any:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from pullback.einsum.paths import symbol
 from pullback.einsum.slices import Cut, Slicing
 from pullback.errors import BackendUnavailableError, OutOfMemoryError
 from pullback.gpu import CudaEngine
+
+Fits = Callable[["Sliced"], bool]
 
 _MAX_SLICES = 1 << 40
 _CLUSTER_SLICES, _CLUSTER_OVERHEAD = 64, 2  # what a cluster is given, if that at most doubles the work
@@ -94,10 +97,19 @@ class Sliced(NamedTuple):
         changed = tuple(sizes.get(label, size) for label, size in enumerate(network.sizes))
         return self._replace(piece=Contraction(network._replace(sizes=changed), self.piece.pairs))
 
-    def fits(self, budget: float) -> bool:
-        """Whether one piece, with its copies of the operands, stays within `budget` elements."""
-        network = self.piece.network
-        return working_size(self.piece) + sum(map(network.size, network.terms)) <= budget
+
+def _budget(whole: Contraction, limit: float) -> Fits:
+    """The test of whether one slice keeps value and gradient within `limit` elements."""
+
+    def operands(contraction: Contraction) -> int:
+        return sum(map(contraction.network.size, contraction.network.terms))
+
+    # The loop holds up to four copies of its running sums, which are the result and the gradients.
+    left = limit - 4 * (whole.network.size(whole.network.output) + operands(whole))
+    if left >= limit / 4:  # a slice has its own copies of the operands
+        return lambda sliced: working_size(sliced.piece) + operands(sliced.piece) <= left
+    # No slicing makes those sums smaller, so a limit that they exceed can only bound the intermediates.
+    return lambda sliced: working_size(sliced.piece) - operands(sliced.piece) <= limit / 4
 
 
 def slice_to_fit(whole: Contraction, itemsize: int, limit: int | None, spread: bool, reorder: bool) -> Sliced:
@@ -106,30 +118,28 @@ def slice_to_fit(whole: Contraction, itemsize: int, limit: int | None, spread: b
     With `reorder` the path may change, to suit the slices.
     """
     sliced, network = Sliced(whole, whole), whole.network
-    result, budget = network.size(network.output), math.inf
+    result = network.size(network.output)
     if limit is not None and result * itemsize > limit:
         raise OutOfMemoryError(
             f"einsum: the result alone takes {in_units(result * itemsize)}, but memory_limit is "
             f"{in_units(limit)}; raise the limit, or keep fewer labels in the output"
         )
-    if limit is not None and (spread or working_size(whole) * itemsize > limit):
-        # The loop holds up to four copies of its running sums, which are the result and the gradients.
-        sums = 4 * (result + sum(map(network.size, network.terms)))
-        budget = max(limit // itemsize - sums, limit // itemsize // 4)
-    if not (whole.pairs and all(network.sizes)) or (sliced.fits(budget) and not spread):
+    binding = limit is not None and (spread or working_size(whole) * itemsize > limit)
+    fits = _budget(whole, limit // itemsize) if limit and binding else lambda _: True
+    if not (whole.pairs and all(network.sizes)) or (fits(sliced) and not spread):
         return sliced
 
     tree = _tree(whole)
-    while not sliced.fits(budget):
+    while not fits(sliced):
         if not (finer := _finer(sliced, tree, reorder)) or finer.count > _MAX_SLICES:
             raise OutOfMemoryError(
-                f"einsum: even {sliced.count:,} slices are too large for a memory_limit of "
-                f"{in_units(limit or 0)}; raise it, or try another path"
+                f"einsum: even the finest slices are too large for a memory_limit of {in_units(limit or 0)}; "
+                "raise it, or try another path"
             )
         sliced = finer
-    sliced, needed = _coarsened(sliced, budget, _CLUSTER_SLICES if spread else 1), sliced.flops
+    sliced, needed = _coarsened(sliced, fits, _CLUSTER_SLICES if spread else 1), sliced.flops
     while spread and sliced.count < _CLUSTER_SLICES and (finer := _finer(sliced, tree, False)):
-        if (finer := _coarsened(finer, budget, _CLUSTER_SLICES)).flops > _CLUSTER_OVERHEAD * needed:
+        if (finer := _coarsened(finer, fits, _CLUSTER_SLICES)).flops > _CLUSTER_OVERHEAD * needed:
             break
         sliced = finer
     return sliced
@@ -156,7 +166,7 @@ def _finer(sliced: Sliced, tree: Any, reorder: bool) -> Sliced | None:
     largest = tree.max_size()
     tree.slice_(seed=0, **({"target_size": largest // 2} if largest > 1 else {"target_slices": 2}))
     if reorder:
-        tree.subtree_reconfigure_(seed=0, maxiter=128)
+        tree.subtree_reconfigure_(subtree_size=6, seed=0, maxiter=128)
         sliced = sliced._replace(
             piece=Contraction(sliced.piece.network, tuple(map(tuple, tree.get_ssa_path())))
         )
@@ -165,11 +175,11 @@ def _finer(sliced: Sliced, tree: Any, reorder: bool) -> Sliced | None:
     )
 
 
-def _coarsened(sliced: Sliced, budget: float, least: int) -> Sliced:
-    """With pieces as long as the budget allows, while at least `least` slices are left."""
+def _coarsened(sliced: Sliced, fits: Fits, least: int) -> Sliced:
+    """With pieces as long as will fit, while at least `least` slices are left."""
     for label in sliced.loops:
         size = sliced.whole.network.sizes[label]
         small = [d for d in range(1, math.isqrt(size) + 1) if size % d == 0]
         options = (sliced.resized({label: d}) for d in [*(size // d for d in small), *small[::-1]])
-        sliced = next((option for option in options if option.count >= least and option.fits(budget)), sliced)
+        sliced = next((option for option in options if option.count >= least and fits(option)), sliced)
     return sliced

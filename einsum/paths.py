@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from pullback.einsum.notation import Network
@@ -15,6 +15,13 @@ from pullback.errors import ArgumentError
 Pairs = tuple[tuple[int, int], ...]
 
 _CROWD = 48  # a greedy search pairs up all the tensors that share a label, which is quadratic
+_COSTLY, _WRITE = 1e8, 64  # in multiplications: a path that is worth a longer search, and storing an element
+# How to rank a step, by the sizes of its result and its two tensors. No one of them suits every network.
+_GREEDY_COSTS: list[Callable[..., int]] = [
+    lambda result, a, b, *_: result,
+    lambda result, a, b, *_: result - 2 * (a + b),
+    lambda result, a, b, *_: (result << 32) // (a + b),
+]
 
 
 def optimize_key(optimize: Any) -> Hashable:
@@ -47,7 +54,7 @@ def find_path(network: Network, optimize: Any) -> Pairs:
     if count < 3 and optimize == "auto":
         return ((0, 1),) * (count - 1)
     if optimize == "auto":
-        return _pairs(network, _default_steps(network))
+        return _default_path(network)
     search = _strategy(optimize) if isinstance(optimize, str) else optimize
     return _pairs(network, search(*symbolic(network)) if count > 2 else [range(count)])
 
@@ -76,11 +83,21 @@ def _strategy(name: str) -> Any:
         ) from None
 
 
-def _default_steps(network: Network) -> Any:
-    """opt_einsum's choice by the number of operands. A label that very many share counts as kept."""
+def _default_path(network: Network) -> Pairs:
+    """opt_einsum's choice by the number of operands or, if that is costly, the best of a few greedy ones."""
     counts = Counter(label for term in network.terms for label in set(term))
-    crowded = [label for label, count in counts.items() if count > _CROWD]
-    return _strategy("auto")(*symbolic(network._replace(output=(*network.output, *crowded))))
+    crowded = [label for label, count in counts.items() if count > _CROWD]  # searched as if they were kept
+    problem = symbolic(network._replace(output=(*network.output, *crowded)))
+
+    def work(pairs: Pairs) -> int:
+        labels = result_labels(network, pairs)
+        written = sum(map(network.size, labels[len(network.terms) :]))
+        return sum(network.size({*labels[i], *labels[j]}) for i, j in pairs) + _WRITE * written
+
+    found = [_pairs(network, _strategy("auto")(*problem))]
+    if work(found[0]) > _COSTLY:
+        found += [_pairs(network, _strategy("greedy")(*problem, cost_fn=cost)) for cost in _GREEDY_COSTS]
+    return min(found, key=work)
 
 
 def _pairs(network: Network, path: Sequence[Sequence[int]]) -> Pairs:

@@ -6,6 +6,7 @@ recomputes one slice at a time, and goes wherever the forward pass went.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -21,6 +22,7 @@ from pullback.extend import ALL, BackendKind, MultiPrimitive, Spec, following, l
 Function = Callable[..., Sequence["pb.Tensor"]]
 Cut = tuple[int | None, ...]  # for each axis of a tensor, the loop that it follows, or None if it stays whole
 Mask = tuple[bool, ...]
+Tangents = Sequence["pb.Tensor | None"]
 
 
 def _chosen(values: Iterable[Any], mask: Mask) -> tuple[Any, ...]:
@@ -39,15 +41,14 @@ def _partial(function: Function, values: Sequence[pb.Tensor], active: Mask) -> F
 
 @dataclass(frozen=True)
 class _Pushed:
-    """From a function's arguments and the `active` ones' tangents, to its results and their tangents."""
+    """From a function's arguments and the `active` ones' tangents, to its results' tangents."""
 
     function: Function
     active: Mask
 
     def __call__(self, *values: pb.Tensor) -> Sequence[pb.Tensor]:
         xs, tangents = values[: len(self.active)], values[len(self.active) :]
-        ys, pushed = pb.jvp(_partial(self.function, xs, self.active), _chosen(xs, self.active), tangents)
-        return *ys, *pushed
+        return tuple(pb.jvp(_partial(self.function, xs, self.active), _chosen(xs, self.active), tangents)[1])
 
 
 @dataclass(frozen=True)
@@ -125,34 +126,39 @@ sum_slices = family.add(MultiPrimitive("einsum.sum_slices", dtypes=ALL, compiled
 sum_slices.def_infer(lambda *operands, slicing, cluster: slicing.results(operands))
 
 
-@sum_slices.def_joint_jvp
-def _jvp(
-    tangents: Sequence[pb.Tensor | None], *operands: pb.Tensor, slicing: Slicing, cluster: Any
-) -> tuple[Sequence[pb.Tensor], Sequence[pb.Tensor]]:
-    active, count = tuple(t is not None for t in tangents), len(slicing.outputs)
+@sum_slices.def_jvp
+def _jvp(tangents: Tangents, _: object, *operands: pb.Tensor, slicing: Slicing, cluster: Any) -> Tangents:
+    active = tuple(t is not None for t in tangents)
     inputs = slicing.inputs + _chosen(slicing.inputs, active)
-    pushed = Slicing(_Pushed(slicing.function, active), slicing.sizes, inputs, slicing.outputs * 2)
-    results = sum_slices(*operands, *_chosen(tangents, active), slicing=pushed, cluster=cluster)
-    return results[:count], results[count:]
+    pushed = replace(slicing, function=_Pushed(slicing.function, active), inputs=inputs)
+    return sum_slices(*operands, *_chosen(tangents, active), slicing=pushed, cluster=cluster)
+
+
+def _pull(
+    active: Mask, operands: Sequence[pb.Tensor], cotangents: Tangents, *, slicing: Slicing, cluster: Any
+) -> Tangents:
+    with following([*operands, *cotangents]):
+        specs = slicing.results([x.spec for x in operands]) if any(ct is None for ct in cotangents) else ()
+        given = [
+            pb.zeros(specs[i].shape, specs[i].dtype) if ct is None else ct for i, ct in enumerate(cotangents)
+        ]
+    inputs, outputs = slicing.inputs + slicing.outputs, _chosen(slicing.inputs, active)
+    pulled = Slicing(_Pulled(slicing.function, active), slicing.sizes, inputs, outputs)
+    found = iter(sum_slices(*operands, *given, slicing=pulled, cluster=cluster))
+    return [next(found) if a else None for a in active]
 
 
 @sum_slices.def_vjp
-def _vjp(
-    active: Mask, *operands: pb.Tensor, slicing: Slicing, cluster: Any
-) -> tuple[Sequence[pb.Tensor], Any]:
-    results = sum_slices(*operands, slicing=slicing, cluster=cluster)
-    specs, inputs = [y.spec for y in results], slicing.inputs + slicing.outputs
-    pulled = Slicing(
-        _Pulled(slicing.function, active), slicing.sizes, inputs, _chosen(slicing.inputs, active)
-    )
+def _vjp(active: Mask, *operands: pb.Tensor, **params: Any) -> tuple[Sequence[pb.Tensor], Any]:
+    return sum_slices(*operands, **params), functools.partial(_pull, active, operands, **params)
 
-    def pull(cotangents: Sequence[pb.Tensor | None]) -> list[pb.Tensor | None]:
-        with following([*operands, *cotangents]):
-            given = [pb.zeros(y.shape, y.dtype) if ct is None else ct for ct, y in zip(cotangents, specs)]
-        found = iter(sum_slices(*operands, *given, slicing=pulled, cluster=cluster))
-        return [next(found) if a else None for a in active]
 
-    return results, pull
+@sum_slices.def_transpose()
+def _transpose(cotangents: Tangents, *operands: Any, **params: Any) -> Tangents:
+    """Where it is applied to tangents it is linear in them, so its pullback is the same at any point."""
+    with following([*operands, *cotangents]):
+        at = [pb.zeros(x.shape, x.dtype) if isinstance(x, Spec) else x for x in operands]
+    return _pull(tuple(isinstance(x, Spec) for x in operands), at, cotangents, **params)
 
 
 @sum_slices.def_batch

@@ -82,9 +82,9 @@ def _product(m: int, n: int, k: int, dtype: DType, conj: Conj) -> Product:
     serial = m * n * k <= (_SERIAL_VECTOR if thin or dtype.kind == "c" else _SERIAL_MATRIX)
     if serial or dtype.kind not in "fc" or max(m, n, k) >= 1 << 31:  # SciPy's sizes are 32-bit
         return _conjugating(np.matmul, conj)
-    from scipy.linalg.blas import get_blas_funcs
+    from pullback.cpu.fortran import PREFIXES, wrappers
 
-    gemm, gemv = get_blas_funcs(("gemm", "gemv"), dtype=dtype)
+    gemm, gemv = (getattr(wrappers("blas"), PREFIXES[dtype.char] + name) for name in ("gemm", "gemv"))
 
     def multiply(x: Array, y: Array, out: Array) -> None:
         """BLAS is column-major, so it computes `out.T = y.T @ x.T`."""

@@ -64,6 +64,25 @@ def test_sliced_outputs_and_gradients(device):
     )
 
 
+def test_slices_linearize_and_transpose(device):
+    x, *others = ring_operands()
+
+    @pb.custom_jvp
+    def f(x):
+        return sliced_ring(x, *others)
+
+    f.defjvp(lambda xs, ts: (f(*xs), sliced_ring(*ts, *others)))
+    value, linear = pb.linearize(lambda x: sliced_ring(x, *others), x)
+    assert_close(linear(2 * x), 2 * value)
+    assert_close(with_gradient(f, [x]), with_gradient(lambda x: pb.einsum(RING, x, *others), [x]))
+
+
+def test_a_limit_below_the_operands_bounds_the_intermediates():
+    x, path = Spec((4096, 64), "float64"), [(0, 1), (0, 1), (0, 1)]
+    report = pb.einsum_path("ia,ja,ib,jb->", x, x, x, x, optimize=path, memory_limit=x.nbytes)[1]
+    assert int(re.search(r"Peak memory: +([\d,]+)", report)[1].replace(",", "")) < x.nbytes
+
+
 def test_a_long_axis_is_cut_into_few_pieces():
     x, path = Spec((4096, 4), "float64"), [(0, 1), (0, 1), (0, 1)]
     assert slices("ia,ja,ib,jb->", x, x, x, x, optimize=path, memory_limit=1 << 30) == 1
@@ -161,6 +180,7 @@ def test_workers_share_the_work_under_the_limit(client):
         keys = [key for transfer in dask_worker.transfer_incoming_log for key in transfer["keys"]]
         return [key for key in keys if "einsum-job" in str(key)]
 
+    outer_trace(x[:64], y[:64], executor=client)  # importing is slow while memory is traced
     earlier = client.run(jobs_fetched)
     client.run(tracemalloc.start)
     try:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pullback.extend import Spec, native
-from pullback.linalg.native_lapack import call, cell, record_swaps
+from pullback.linalg.native_lapack import call, cell, move, record_swaps
 from pullback.linalg.native_numbers import Batch
 
 _BLOCK = 64
@@ -21,33 +21,41 @@ _INT = np.dtype(np.int32)
 def _write_lu(b: native.Builder, given: native.Pointer, task: Any, _: Any, dtype: np.dtype[Any]) -> None:
     """One step, in which each later block of columns takes in the finished one that starts at `k`.
 
-    The first task also factors the next. Before the first block all are copied in, and after the last, out.
+    The first task also factors the next, for which alone it leaves C order. Before the first step all
+    blocks are copied in. After the last, they catch up with the swaps that came after them.
     """
-    k, n, getrf, laswp, trsm, gemm, flip = (given[i] for i in range(7))
+    k, n, getrf, trsm, gemm, flip = (given[i] for i in range(6))
     dtypes = dtype, dtype, _INT, _INT, _INT, dtype
-    a, packed, pivots, permutation, info, x = (Batch(given[7 + i], each) for i, each in enumerate(dtypes))
-    swaps, after, one = x.after(n * n)._replace(dtype=_INT), k + _BLOCK, cell(b, dtype, 1)
+    a, x, pivots, permutation, info, panel = (Batch(given[6 + i], each) for i, each in enumerate(dtypes))
+    swaps, after, one = panel.after(n * _BLOCK)._replace(dtype=_INT), k + _BLOCK, cell(b, dtype, 1)
     j = task * _BLOCK + (k < n).select(after, 0)
-    width, block = (n - j).intrinsic("smin", _BLOCK), x.after(j * n)
-    with b.when(k < 0):
-        b.call(flip, a.after(j).address, n, block.address, n, n, width)
+    width, spare = (n - j).intrinsic("smin", _BLOCK), Batch(b.array(_INT, 4 * _BLOCK).address, dtype)
+
+    def row(i: native.Value) -> Batch:
+        return x.after(i * n + j)
+
+    def swap_rows(start: native.Value, stop: native.Value) -> None:
+        with b.loop(start, stop) as i, b.when((other := swaps.at(i).real.astype(i.dtype) - 1) != i):
+            for target, source in ((spare, row(i)), (row(i), row(other)), (row(other), spare)):
+                move(b, target, 0, source, 0, width)
+
+    with b.when(k < 0), b.loop(0, n, once=True) as i:
+        move(b, row(i), 0, a, i * n + j, width)
     with b.when((k >= 0) & (k < n)):
-        call(b, laswp, width, block, n, k + 1, after, swaps, 1)
-        call(b, trsm, *"LLNU", _BLOCK, width, one, x.after(k * n + k), n, block.after(k), n)
-        factors = x.after(k * n + after), n, block.after(k), n
-        call(
-            b, gemm, *"NN", n - after, width, _BLOCK, cell(b, dtype, -1), *factors, one, block.after(after), n
-        )
+        swap_rows(k, after)
+        call(b, trsm, *"RUNU", width, _BLOCK, one, x.after(k * n + k), n, row(k), n)
+        factors = row(k), n, x.after(after * n + k), n
+        call(b, gemm, *"NN", width, n - after, _BLOCK, cell(b, dtype, -1), *factors, one, row(after), n)
     with b.when((k < n) & (task == 0)):
-        call(b, getrf, n - j, width, block.after(j), n, swaps.after(j), own := cell(b, _INT))
+        b.call(flip, row(j).address, n, panel.address, n - j, n - j, width)
+        call(b, getrf, n - j, width, panel, n - j, swaps.after(j), own := cell(b, _INT))
+        b.call(flip, panel.address, n - j, row(j).address, n, width, n - j)
         before, found = (j == 0).select(0, info.at(0).real), own.at(0).real
         info.put(0, ((before == 0) & (found != 0)).select(found + j.astype(_INT), before))
         with b.loop(j, j + width, once=True) as i:
             swaps.put(i, swaps.at(i).real + j.astype(_INT))
     with b.when(k >= n):
-        with b.when(j + width < n):
-            call(b, laswp, width, block, n, j + width + 1, n, swaps, 1)
-        b.call(flip, block.address, n, packed.after(j).address, n, width, n)
+        swap_rows(j + width, n)
         with b.when(task == 0):
             record_swaps(b, swaps, pivots, permutation, n, n)
 
@@ -59,14 +67,14 @@ def lu_factor(a: Spec) -> native.Routine | None:
     blocks = -(-n // _BLOCK)
 
     def emit(code: native.Assembler, *addresses: native.Address) -> None:
-        routines = [native.fortran_routine(name, a.dtype) for name in ("getrf", "laswp", "trsm", "gemm")]
+        routines = [native.fortran_routine(name, a.dtype) for name in ("getrf", "trsm", "gemm")]
         steps = [((i - 1) * _BLOCK, blocks - i) for i in range(blocks)]
         with code.serial_blas():
             for k, tasks in [*steps, (n, blocks)]:
                 given = k, n, *routines, native.transposer(a.dtype.itemsize), *addresses
                 code.launch(_write_lu, (a.dtype,), tasks, *given)
 
-    return native.Routine("library call lu_factor, by blocks", emit, a.nbytes + 4 * n)
+    return native.Routine("library call lu_factor, by blocks", emit, n * (_BLOCK * a.dtype.itemsize + 4))
 
 
 def triangular_solve(

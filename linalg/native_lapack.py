@@ -59,7 +59,7 @@ def _clear(b: Builder, x: Batch, start: Index, length: Value) -> None:
     b.call("memset", x.after(start).address, 0, length * x.dtype.itemsize)
 
 
-def _move(b: Builder, out: Batch, to: Index, x: Batch, start: Index, length: Value) -> None:
+def move(b: Builder, out: Batch, to: Index, x: Batch, start: Index, length: Value) -> None:
     b.call("memcpy", out.after(to).address, x.after(start).address, length * x.dtype.itemsize)
 
 
@@ -115,7 +115,7 @@ def _substitute(
 
 
 def triangular_solve(b: Builder, a: Batch, rhs: Batch, out: Batch, _: Batch, *given: Any) -> None:
-    _move(b, out, 0, rhs, 0, given[2] * given[3])
+    move(b, out, 0, rhs, 0, given[2] * given[3])
     _substitute(b, a, out, *given)
 
 
@@ -128,10 +128,10 @@ def lu_substitute(
     def move_rows(target: Batch, source: Batch) -> None:
         with b.loop(0, n, once=True) as i:
             other = permutation.at(i).real.astype(i.dtype).intrinsic("umin", n - 1)
-            _move(b, target, (other if adjoint else i) * r, source, (i if adjoint else other) * r, r)
+            move(b, target, (other if adjoint else i) * r, source, (i if adjoint else other) * r, r)
 
     if adjoint:
-        _move(b, x, 0, rhs, 0, n * r)
+        move(b, x, 0, rhs, 0, n * r)
     else:
         move_rows(x, rhs)
     for lower in (not adjoint, adjoint):
@@ -142,7 +142,7 @@ def lu_substitute(
 
 def cholesky(b: Builder, a: Batch, out: Batch, info: Batch, _: Batch, potrf: Value, n: Value) -> None:
     with b.loop(0, n, once=True) as i:
-        _move(b, out, i * n, a, i * n, i + 1)
+        move(b, out, i * n, a, i * n, i + 1)
         _clear(b, out, i * n + i + 1, n - 1 - i)
     call(b, potrf, "U", n, out, n, info)
     # OpenBLAS takes NaN for a positive pivot, so there may be one before the failure that it found.

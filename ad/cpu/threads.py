@@ -18,6 +18,7 @@ from pullback.cpu.ir import Builder, Pointer, Value
 # The words of the pool's state. A record of (lock, asleep, number, pool) follows for each worker.
 _OWNED, _STARTED, _THREADS, _KERNEL, _ARGUMENTS, _TASKS, _UNCLAIMED, _DONE, _WORKERS = range(9)
 _LOCK, _ASLEEP, _NUMBER, _POOL, _RECORD = range(5)
+_LOOKS = 200_000  # at the last tasks before the caller yields, which on a busy machine costs milliseconds
 _YIELDS = 400  # before a worker sleeps: a few times what waking it costs
 
 
@@ -99,9 +100,12 @@ def _share() -> Builder:
         with b.when((record + _ASLEEP).atomic("xchg", 0) != 0):
             b.call("PyThread_release_lock", record[_LOCK])
     _work(b, pool, 0)
+    looks = b.variable(0)
     with b.repeat() as proceed:
         proceed((pool + _DONE).atomic("load") < tasks)
-        b.call("sched_yield")
+        looks.value += 1
+        with b.when(looks.value > _LOOKS):
+            b.call("sched_yield")
     (pool + _OWNED).atomic("xchg", 0)
     b.finish(1)
     return b

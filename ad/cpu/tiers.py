@@ -17,6 +17,7 @@ from pullback.core.program import Program
 from pullback.cpu.interpreter import Interpreter, Step
 from pullback.errors import ArgumentError
 from pullback.ops.call import replay
+from pullback.ops.contract import contract_op
 from pullback.ops.elementwise import Elementwise
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 # Work is counted in elements, each about a nanosecond of NumPy's time.
 _OP = 2000
+_FLOPS = 8  # multiply-adds of a matrix op that count as one element
 _HOT = 1 << 22
 _TURNS = 32  # taken for a loop whose count is not known
 _LONG = 1000  # equations
@@ -41,9 +43,13 @@ def _work(program: Program, overhead: int) -> int:
     """Of one run op by op, where an op costs `overhead` besides its elements, and `_OP` in a loop."""
     total = 0
     for op, inputs, outputs, params in program.equations:
-        total += overhead + max([atom.spec.size for atom in inputs + outputs])
-        if op.core_ranks:
-            total += _OP * math.prod(inputs[0].spec.shape[: -op.core_ranks[0]])
+        sizes = [atom.spec.size for atom in inputs + outputs]
+        total += overhead + max(sizes)
+        if op is contract_op:
+            total += math.isqrt(math.prod(sizes)) // _FLOPS
+        elif op.core_ranks and op.core_ranks[0]:
+            shape, rank = inputs[0].spec.shape, op.core_ranks[0]
+            total += _OP * math.prod(shape[:-rank]) + max(sizes) * min(shape[-rank:]) * (rank > 1) // _FLOPS
         for body in (params.get("branches") or params.values()) if op.compiled else ():
             if isinstance(body, Program):
                 turns = params.get("length", _TURNS if "test" in params else 1)

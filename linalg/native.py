@@ -57,7 +57,7 @@ def _write(b: native.Builder, given: native.Pointer, task: Any, thread: Any, *ke
 def _routine(name: str, specs: Sequence[Spec], operands: int, steps: Sequence[_Step]) -> Routine:
     a, dtypes = specs[0], tuple(spec.dtype for spec in specs)
     batch = math.prod(a.shape[:-2])
-    each = max(spec.size for spec in specs) // batch * min(a.shape[-2:])
+    each = max(spec.size for spec in specs[operands - 1 :]) // batch * min(a.shape[-2:])  # multiply-adds
     serial = each <= _SERIAL * (6 if name == "cholesky_factor" else 1)  # which does a sixth of that
     tasks = native.task_count(2 * batch * each * serial)
     widths = [native.vector_lanes(real_of(a.dtype)) if step.across else 1 for step in steps]

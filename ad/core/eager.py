@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -18,6 +19,28 @@ from pullback.errors import DTypeError
 _Plan = tuple[Callable[..., Sequence[Any]], tuple[Spec, ...], Engine | None]
 _plans: BoundedCache[Hashable, _Plan] = BoundedCache(8192)
 _compiled: BoundedCache[Hashable, _Plan] = BoundedCache(256)  # these hold whole programs
+_known_params: BoundedCache[bytes, None] = BoundedCache(8192)
+
+
+def _is_plain(value: Any) -> bool:
+    return (
+        all(map(_is_plain, value))
+        if type(value) is tuple
+        else type(value) in (int, bool, float, str, type(None))
+    )
+
+
+def params_key(params: Params) -> Hashable:
+    """As `exact_key`. Numbers, strings and tuples of them are told apart by `marshal`, in a tenth of the time."""
+    try:
+        key = marshal.dumps(params, 2)  # later versions also record which objects are shared
+    except ValueError:
+        return exact_key(params)
+    if key not in _known_params:
+        if not _is_plain(tuple(params.values())):
+            return exact_key(params)
+        _known_params.put(key, None)
+    return key
 
 
 class EagerTrace(Trace):
@@ -33,7 +56,7 @@ class EagerTrace(Trace):
             parts += operand.spec, operand.engine
             inputs.append(operand.data)
         if params:
-            parts.append(exact_key(params))
+            parts.append(params_key(params))
         key, cache = tuple(parts), _compiled if op.compiled else _plans
         try:
             plan = cache.get(key)

@@ -54,6 +54,8 @@ def plan_step(equation: Equation) -> Step:
             raise OutOfMemoryError(f"{op.name}: {error}; use smaller tensors, or pb.checkpoint") from None
         if type(result) is ndarray and result.dtype is dtype and result.shape == shape and not multiple:
             return (result,)
+        if type(result) is dtype.type and not (shape or multiple):
+            return (np.asarray(result),)
         results = [np.asarray(y) for y in op.unpack(result)]
         given = [(y.shape, y.dtype) for y in results]
         if given != [(spec.shape, spec.dtype) for spec in specs]:

@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from pullback.core.caching import BoundedCache, exact_key
+from pullback.core.caching import BoundedCache
 from pullback.core.devices import following
-from pullback.core.eager import EAGER, cached_plan
+from pullback.core.eager import EAGER, cached_plan, params_key
 from pullback.core.primitive import AnyOp, Params
 from pullback.core.state import state
 from pullback.core.tensor import Tensor, Trace, Tracer
@@ -129,7 +129,7 @@ class Tape(Trace):
         if op.vjp_rule:
             return self._by_vjp_rule(op, primals, params, tuple(parts[2::2]), parents)
         if params:
-            signature.append(exact_key(params))
+            signature.append(params_key(params))
         key = (*parts, signature[-1]) if params else tuple(parts)
         pullback = _pullbacks.get(key)
         if pullback is None:

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
+from pullback.core.eager import params_key
 from pullback.cpu import assembler, products
 from pullback.extend import contract
 from pullback.linalg.primitives import triangular_solve
@@ -253,3 +254,10 @@ def test_a_second_process_compiles_nothing(tmp_path):
     """
     assert run_script(script, PULLBACK_CACHE_DIR=str(tmp_path)) == ["1.0", "2"]
     assert run_script(script, PULLBACK_CACHE_DIR=str(tmp_path)) == ["1.0", "0"]
+
+
+def test_keys_of_parameters_tell_equal_values_apart():
+    values = [1, 1.0, True, np.int64(1), np.uint64(1), 0.0, -0.0, (1,), (True,), ((1.0,),), "1", b"1", None]
+    for _ in range(2):  # once new, once known
+        assert len({params_key({"p": value}) for value in values}) == len(values)
+    assert params_key({"p": (np.nan, "a" * 2)}) == params_key({"p": (float("nan"), "".join("aa"))})

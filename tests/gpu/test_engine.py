@@ -221,7 +221,8 @@ def test_a_vendors_error_becomes_ours(engine):
         at = lent.allocate((1,), "float64")
         lent.cublas.routine("gemm", "float64")(0, 0, -1, 1, 1, one, at, 1, at, 1, one, at, 1)
     with pytest.raises(pb.DeviceError, match="INVALID_VALUE"), pb.gpu.session(engine) as lent:
-        lent.cusolver.routine("potrf_buffer_size", "float64")(0, -1, 0, 1)
+        at = lent.allocate((1,), "float64")
+        lent.cusolver.routine("potrf", "float64")(0, -1, at, 1, at, 1, at)
     assert float(pb.sum(pb.ones(3))) == 3
 
 

@@ -74,6 +74,7 @@ family.implement(
 )
 family.implement(r2c, BackendKind.CPU, lambda x, *, axes: _scipy("rfft", x, axes))
 family.implement(c2r, BackendKind.CPU, lambda x, *, axes, size: _scipy("irfft", x, axes, size))
+family.native(c2c, lazy("pullback.fft.native:c2c"))
 
 _MAX_AXES = 3  # of one cuFFT plan
 

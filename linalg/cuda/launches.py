@@ -1,6 +1,6 @@
 """The shapes of launch that the linalg kernels share. The device side is kernels/common.cuh."""
 
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from pullback.gpu import Launch, cuda_source
@@ -19,7 +19,7 @@ def power_of_two(size: int, least: int = 1, most: int = 1 << 62) -> int:
     return min(max(1 << max(size - 1, 0).bit_length(), least), most)
 
 
-@cache
+@lru_cache(16)
 def _source(file: str) -> str:
     return cuda_source(__file__, "kernels/common.cuh", f"kernels/{file}.cu")
 

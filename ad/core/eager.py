@@ -31,7 +31,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def params_key(params: Params) -> Hashable:
-    """As `exact_key`. Numbers, strings and tuples of them are told apart by `marshal`, in a tenth of the time."""
+    """As `exact_key`. For numbers, strings and tuples of them, `marshal` makes one many times faster."""
     try:
         key = marshal.dumps(params, 2)  # later versions also record which objects are shared
     except ValueError:

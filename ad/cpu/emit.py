@@ -147,10 +147,11 @@ class _Kernel:
             (sink, part): _identity(b, sink.reducer, region.nodes[sink.nodes[part]].dtype)
             for sink, part in partial_results(region)
         }
-        self.partials = {
-            key: (partials + i * size).pointer(identity.dtype)
-            for i, (key, identity) in enumerate(self.identities.items())
-        }
+        self.partials = {}
+        for i, ((sink, part), identity) in enumerate(self.identities.items()):
+            short = nest.short and sink.kind == "columns"
+            dtype = region.nodes[sink.nodes[part]].dtype if short else identity.dtype
+            self.partials[sink, part] = (partials + i * size).pointer(dtype)
 
     def walk(self, side: int, start: Value | int, stop: Value, base: Sequence[Value]) -> Any:
         """The outer (0) or the inner (1) walk."""
@@ -170,9 +171,9 @@ class _Kernel:
 
         if lanes == 1:
             yield start, _Point(base)
-        elif processor().masks:
+        elif self.nest.whole or processor().masks:
             with b.loop(start, stop, lanes, once=True) as index:
-                yield point(index, (stop - index).intrinsic("smin", lanes))
+                yield point(index, None if self.nest.whole else (stop - index).intrinsic("smin", lanes))
         else:
             whole = stop & -lanes
             with b.loop(start, whole, lanes) as index:
@@ -256,20 +257,30 @@ class _Main(_Kernel):
     def write(self, task: Value, thread: Value) -> None:
         b, nest, extents = self.b, self.nest, self.extents
         self.passes = passes = plan_passes(self.region, nest)
-        self.outer_block = task // extents.blocks
-        self.first_row, last_row = share(self.outer_block, extents.outer_block, extents.outer)
+        outer_block = task // extents.blocks
+        self.own = outer_block * extents.inner * extents.padded  # where its partial sums of columns start
+        first_row, last_row = share(outer_block, extents.outer_block, extents.outer)
         self.start, self.stop = share(task % extents.blocks, extents.block, extents.length)
         kept, size = self.arguments[KEPT], self.arguments[ROW]
         self.kept = {
             number: (kept + (thread * len(passes.kept) + i) * size).pointer(self.region.nodes[number].dtype)
             for i, number in enumerate(passes.kept)
         }
+        self.row_strides = [self.tables[0][1 + i] for i in range(len(nest.steps) * (nest.ranks[0] == 1))]
         self.totals = {
             key: b.variable(identity.spread(nest.lanes if nest.across or key[0].kind == "total" else 1))
             for key, identity in self.identities.items()
             if key[0].kind != "columns"
         }
-        with self.walk(0, self.first_row, last_row, self.origin) as (self.row, positions):
+        if columns := [key for key in self.identities if key[0].kind == "columns"]:
+            with (
+                b.loop(0, extents.inner, once=True) as inner,
+                b.loop(self.start, self.stop, nest.lanes, once=True) as index,
+            ):
+                for key in columns:
+                    cell = self.partials[key] + (self.own + inner * extents.padded + index)
+                    cell.store(self.identities[key].astype(cell.dtype).spread(nest.lanes))
+        with self.walk(0, first_row, last_row, self.origin) as (_, positions):
             if nest.across:
                 for _, at in self.vectors(self.start, self.stop, positions):
                     self._row(at)
@@ -341,6 +352,8 @@ class _Main(_Kernel):
                 running[i] = number, reducer, sums[-1][0]
         for place, at in self._points(row, sums):
             values = dict(known)
+            if self.nest.whole and len(computed) > 1 and computed[stage] is max(computed, key=len):
+                self._prefetch(at)
             for number in computed[stage]:
                 if number in self.kept and any(number in earlier for earlier in computed[:stage]):
                     values[number] = (self.kept[number] + place).load(lanes)
@@ -359,14 +372,21 @@ class _Main(_Kernel):
             results[number] = result.astype(nodes[number].dtype)
         return results
 
+    def _prefetch(self, at: _Point) -> None:
+        """Fetch the next row during the longest pass over this one, which leaves memory idle."""
+        nest = self.nest
+        for access, (buffer, pattern) in enumerate(nest.accesses):
+            if nest.ranks == (1, 0) and not nest.across and buffer >= 0 and nest.steps[pattern] == 1:
+                pointer, parts, _ = self._place(access, at)
+                for line in range(0, at.lanes * parts, 64 // pointer.dtype.itemsize):
+                    (pointer + self.row_strides[pattern] * parts + line).prefetch()
+
     def _sink(self, sink: Sink, values: Sequence[Value], place: Value, at: _Point) -> None:
         if sink.kind == "store":
             return self.store(sink.access, values, at)
-        place += self.outer_block * self.extents.inner * self.extents.padded
         for part, value in enumerate(values):
-            cell = self.partials[sink, part] + place
-            before = (self.row == self.first_row).select(self.identities[sink, part], cell.load(at.lanes))
-            cell.store(_COMBINE[sink.reducer](before, value.astype(cell.dtype)))
+            cell = self.partials[sink, part] + (self.own + place)
+            cell.store(_COMBINE[sink.reducer](cell.load(at.lanes), value.astype(cell.dtype)))
 
 
 class _Combining(_Kernel):
@@ -393,7 +413,7 @@ class _Combining(_Kernel):
             with self.b.loop(0, count, once=True) as i:
                 for key, total in zip(keys, totals):
                     x = (self.partials[key] + (place + i * stride)).load(at.lanes)
-                    total.value = _COMBINE[sink.reducer](total.value, x)
+                    total.value = _COMBINE[sink.reducer](total.value, x.astype(self.identities[key].dtype))
             self.store(sink.access, [total.value for total in totals], at)
 
 

@@ -50,12 +50,20 @@ def minimum(a: Value, b: Operand) -> Value:
     return where(a != a, a, smaller) if a.dtype.kind == "f" else smaller
 
 
+def _zero_for_nan(y: Value, zero: Callable[[], Value]) -> Value:
+    """`y`, with 0 where it is NaN and `zero()` holds. An untaken branch costs less than that test."""
+    result = y.builder.variable(y)
+    with y.builder.when((y != y).any()):
+        result.value = where((y != y) & zero(), 0, y)
+    return result.value
+
+
 def zmul(a: Value, b: Value) -> Value:
-    return where((a * b == a * b) | ((a != 0) & (b != 0)), a * b, 0)
+    return _zero_for_nan(a * b, lambda: (a == 0) | (b == 0))
 
 
 def zdiv(a: Value, b: Value) -> Value:
-    return where((a / b == a / b) | ((a != 0) & (abs(b) != math.inf)), a / b, 0)
+    return _zero_for_nan(a / b, lambda: (a == 0) | (abs(b) == math.inf))
 
 
 def libm(name: str, *operands: Value) -> Value:

@@ -231,6 +231,11 @@ class Pointer:
             *rest,
         ]
 
+    def prefetch(self) -> None:
+        """Start to bring this place into the second-level cache. It need not exist."""
+        b = self.builder
+        b.line(b.invocation("llvm.prefetch.p0", "void", [f"ptr {self.text}", "i32 0", "i32 2", "i32 1"]))
+
     def atomic(self, operation: str, value: Value | int = 0) -> Value:
         """The integer here before `operation`: "load", or "xchg", "add", "or" or "min" with `value`."""
         b = self.builder

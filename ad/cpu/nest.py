@@ -20,6 +20,7 @@ from pullback.cpu.walks import Dimension, walk_table
 STRIDED = 2
 _CHEAP = {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where", "cast", "zmul"}
 _CHEAP |= {"equal", "not_equal", "less", "less_equal", "bitwise_and", "bitwise_or", "bitwise_invert"}
+_FEW_ROWS = 32
 _LONG = 1 << 18  # points, from which a faster kernel pays for its longer compilation
 _TILE = 64  # elements of the vector dimension: a block is a multiple of it, and a transposed block just one
 
@@ -33,6 +34,8 @@ class Nest(NamedTuple):
     accesses: tuple[tuple[int, int], ...]  # the buffer and the pattern of each
     steps: Shape  # each pattern's stride in the vector dimension: 0, 1 or STRIDED
     per_row: tuple[bool, ...]  # whether each pattern stands still within a row
+    whole: bool  # whether every vector is full
+    short: bool  # whether a block has so few rows that its sums of columns may stay in single precision
 
 
 class Extents(NamedTuple):
@@ -116,7 +119,6 @@ def plan_loops(region: Region, space: Space) -> Loops:
     steps = tuple(stride if stride in (0, 1) else STRIDED for stride in vector.strides)
     within = inner if across else [*inner, vector]
     per_row = tuple(not any(d.strides[i] for d in within) for i in range(len(patterns)))
-    nest = Nest(lanes, across, (min(len(outer), 2), min(len(inner), 2)), accesses, steps, per_row)
 
     count, inner_count, length = (
         math.prod(d.size for d in outer),
@@ -125,7 +127,8 @@ def plan_loops(region: Region, space: Space) -> Loops:
     )
     tasks = task_count(points * _cost(vector, lanes, work + 2 * len(accesses)))
     # Each outer block has its own partial sums of the columns, so there must be few of them.
-    most = max(count // 64, 1) if any(sink.kind == "columns" for sink in region.sinks) else count
+    by_column = any(sink.kind == "columns" for sink in region.sinks)
+    most = -(-count // _FEW_ROWS) if by_column else count
     padded = -(-length // _TILE) * _TILE
     if not across and any(node.kind == "reduce" for node in region.nodes):
         block = padded
@@ -135,6 +138,11 @@ def plan_loops(region: Region, space: Space) -> Loops:
         block = -(-padded // _TILE // -(-tasks // min(most, tasks))) * _TILE
     blocks = -(-length // block)
     outer_block = -(-count // min(most, -(-tasks // blocks)))
+    # Small kernels do without these two, so that one serves all their sizes.
+    whole = points >= _LONG and length % lanes == 0
+    short = points >= _LONG and by_column and outer_block <= _FEW_ROWS
+    ranks = min(len(outer), 2), min(len(inner), 2)
+    nest = Nest(lanes, across, ranks, accesses, steps, per_row, whole, short)
     extents = Extents(
         count,
         outer_block,

@@ -31,7 +31,7 @@ FUNCTIONS = {
     "middle": lambda x: pb.min(x.real, axis=1),
     "moments": moments,
 }
-SHAPES = [(3, 2), (70, 3), (5, 37), (2, 40_001), (700, 129), (3, 5, 2, 19), (11, 4, 3, 21)]
+SHAPES = [(3, 2), (70, 3), (5, 37), (2, 40_001), (700, 129), (530, 512), (3, 5, 2, 19), (11, 4, 3, 21)]
 
 
 def check(name, shape, dtype):

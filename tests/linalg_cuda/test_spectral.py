@@ -19,6 +19,12 @@ from pullback.linalg import primitives
 pytestmark = [pytest.mark.gpu, every_dtype]
 
 
+def assert_backward_stable(product, a, values):
+    """Each entry of the factors' product is within a few roundings of the matrix's 2-norm."""
+    error, norm = np.abs(product - a).max((-2, -1), initial=0), np.abs(values).max(-1, initial=0)
+    assert (error <= (16 + 2 * max(a.shape[-2:]) ** 0.5) * np.finfo(a.dtype).eps * norm).all()
+
+
 def check_eigh(a):
     n = a.shape[-1]
     full = np.tril(a, -1) + adjoint(np.tril(a, -1)) + a.real * np.eye(n, dtype=a.dtype)
@@ -27,7 +33,7 @@ def check_eigh(a):
     assert not info.any()
     assert (w[:, :-1] <= w[:, 1:]).all()
     assert_orthonormal(v)
-    assert_close(wide(v) * w[:, None] @ adjoint(v), full, a.dtype)
+    assert_backward_stable(wide(v) * w[:, None] @ adjoint(v), full, w)
     alone, info = compute(primitives.eigh, a, vectors=False)
     assert not info.any()
     assert_close(alone[:, None], w[:, None], a.dtype)
@@ -42,9 +48,7 @@ def check_svd(a, modes=("reduced", "complete")):
         assert (s >= 0).all()
         assert_orthonormal(u)
         assert_orthonormal(adjoint(vh))
-        if k:  # backward stability is relative to the largest singular value
-            error = np.abs(wide(u[..., :k]) * s[:, None] @ vh[:, :k] - a).max((-2, -1))
-            assert (error <= (16 + 2 * max(a.shape[-2:]) ** 0.5) * np.finfo(a.dtype).eps * s[:, 0]).all()
+        assert_backward_stable(wide(u[..., :k]) * s[:, None] @ vh[:, :k], a, s)
     alone, info = compute(primitives.svd, a, vectors="none")
     assert not info.any()
     assert_close(alone[:, None], s[:, None], a.dtype)

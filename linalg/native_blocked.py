@@ -68,11 +68,11 @@ def lu_factor(a: Spec) -> native.Routine | None:
 
     def emit(code: native.Assembler, *addresses: native.Address) -> None:
         routines = [native.fortran_routine(name, a.dtype) for name in ("getrf", "trsm", "gemm")]
+        routines.append(native.transposer(a.dtype.itemsize))
         steps = [((i - 1) * _BLOCK, blocks - i) for i in range(blocks)]
         with code.serial_blas():
             for k, tasks in [*steps, (n, blocks)]:
-                given = k, n, *routines, native.transposer(a.dtype.itemsize), *addresses
-                code.launch(_write_lu, (a.dtype,), tasks, *given)
+                code.launch(_write_lu, (a.dtype,), tasks, k, n, *routines, *addresses)
 
     return native.Routine("library call lu_factor, by blocks", emit, n * (_BLOCK * a.dtype.itemsize + 4))
 

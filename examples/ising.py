@@ -6,11 +6,10 @@ spectrum full of ties and zeros, and both derivatives go straight through `eigh_
     python examples/ising.py [--device cuda] [--small] [--plot ising.png]
 """
 
-import argparse
-import sys
 import warnings
 
 import numpy as np
+from options import check, run
 from scipy.special import ellipe, ellipk
 
 import pullback as pb
@@ -67,12 +66,7 @@ def plot(path, temperatures, results):
     figure.savefig(path, dpi=150)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--small", action="store_true", help="two temperatures and a small environment")
-    parser.add_argument("--plot", metavar="FILE", help="draw the results; needs matplotlib")
-    options = parser.parse_args()
+def main(options):
     bond, steps = (10, 60) if options.small else (20, 300)
     temperatures = [1.8, 3.0] if options.small else [1.5, 1.8, 2.0, 2.1, 2.2, 2.35, 2.45, 2.6, 2.8, 3.1, 3.5]
 
@@ -84,19 +78,20 @@ def main():
         energy, slope = pb.value_and_grad(pb.grad(lambda b: -log_partition(b, bond, steps)))(beta)
         return energy, -beta * beta * slope
 
-    print(f"CTMRG on {options.device}, bond dimension {bond}, {steps} steps. Errors are against Onsager.")
+    print(f"CTMRG with bond dimension {bond}, {steps} steps. Errors are against Onsager.")
     print(f"{'T':>5} {'energy':>13} {'error':>8} {'specific heat':>14} {'error':>8}", flush=True)
-    results, agree = [], True
+    results, worst = [], np.zeros(2)
     for temperature in temperatures:
-        energy, heat = map(float, observables(pb.asarray(1 / temperature, device=options.device)))
+        energy, heat = map(float, observables(pb.asarray(1 / temperature)))
         errors = abs(np.subtract((energy, heat), onsager(1 / temperature)))
         print(f"{temperature:5.2f} {energy:13.9f} {errors[0]:8.0e} {heat:14.9f} {errors[1]:8.0e}", flush=True)
         results.append((energy, heat))
-        agree = agree and all(errors < (1e-6, 1e-4))
+        worst = np.maximum(worst, errors)
     if options.plot:
         plot(options.plot, temperatures, results)
-    sys.exit(0 if agree else "the results differ from Onsager's")
+    check("largest error of the energy", worst[0], 0, 1e-6)
+    check("largest error of the specific heat", worst[1], 0, 1e-4)
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

@@ -1,9 +1,5 @@
 """Bad input, truncation, gauges, and what the programs cost."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -158,11 +154,3 @@ def test_a_solve_and_its_derivatives_share_one_unbatched_factorization():
 def test_multi_dot_takes_the_cheapest_order():
     program = pb.make_program(lambda *xs: la.multi_dot(xs), np.ones((9, 2)), np.ones((2, 9)), np.ones((9, 1)))
     assert "[9,9]" not in str(program)
-
-
-def test_the_ising_example_matches_onsager(device):
-    script = Path(__file__).parents[2] / "examples" / "ising.py"
-    run = subprocess.run(
-        [sys.executable, script, "--small", "--device", device], capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stdout + run.stderr

@@ -129,8 +129,8 @@ def _check_order(
         left = [np.conj(to_numpy(ct)) * to_numpy(t) for ct, t in zip(pull(*xs), ts)]
         right = [np.conj(to_numpy(w)) * d for w, d in zip(ws, expected)]
         atol = limit * max(1, sum(np.linalg.norm(np.ravel(p)) for p in left + right)) + sum(noise)
-        got, want = (sum(p.sum(dtype=complex).real for p in products) for products in (left, right))
-        np.testing.assert_allclose(got, want, 0, atol, False, "vjp against differences")
+        pulled, pushed = (sum(p.sum(dtype=complex).real for p in products) for products in (left, right))
+        np.testing.assert_allclose(pulled, pushed, 0, atol, False, "vjp against differences")
     for mode in modes if order > 1 else ():
         _check_order(push if mode == "fwd" else pull, xs, order - 1, modes, limit)
 

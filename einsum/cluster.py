@@ -82,7 +82,7 @@ class _Job:
 
 
 _opening = threading.Lock()
-_own_engine = functools.cache(CudaEngine.open)
+_own_engine = functools.lru_cache(16)(CudaEngine.open)
 
 
 def _device() -> CudaEngine | str:

@@ -2,14 +2,19 @@
 
 from pullback.compiler.region import fused
 from pullback.core.engine import BackendKind
+from pullback.core.primitive import AnyOp
 from pullback.core.registry import Family, lazy
-from pullback.ops import assemble, gather, views
-from pullback.ops import control as _control
-from pullback.ops import cumulative as _cumulative
-from pullback.ops import sort as _sort
+from pullback.ops import (
+    assemble,
+    control as _control,
+    cumulative as _cumulative,
+    gather,
+    sort as _sort,
+    views,
+)
 from pullback.ops.contract import contract_op
 
-_PLANS = {
+_PLANS: dict[AnyOp, str] = {
     assemble.concatenate: "concatenate:plan",
     _cumulative.cumulative_sum: "cumulative:plan_sum",
     _cumulative.cumulative_prod: "cumulative:plan_product",

@@ -22,7 +22,8 @@ def plan(
         if node.kind in ("map", "reduce")
     ]
     names += [f"{sink.kind} {sink.reducer}" for sink in region.sinks if sink.reducer]
-    label = f"fused {math.prod(space.rows)}x{math.prod(space.columns)}: {', '.join(dict.fromkeys(names)) or 'copy'}"
+    shape = f"{math.prod(space.rows)}x{math.prod(space.columns)}"
+    label = f"fused {shape}: {', '.join(dict.fromkeys(names)) or 'copy'}"
     if kernels.second is None:
         return engine.kernel_step(kernels.first, label)
 

@@ -5,6 +5,7 @@ Complex gradients are compared in PyTorch's convention (steepest ascent); an ada
 library returns the conjugate of that sets `conjugate_gradients`.
 """
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -177,6 +178,15 @@ class Jax(JaxEager):
         return self.jax.jit(f)
 
 
+class JaxPolar(Jax):
+    """JAX with its opt-in polar algorithm for the SVD. It is reported beside the peers, not among them."""
+
+    def __init__(self, device):
+        super().__init__(device)
+        linalg = self.jax.lax.linalg
+        self.xp.linalg.svd = partial(linalg.svd, algorithm=linalg.SvdAlgorithm.POLAR)
+
+
 class PullbackEager(Adapter):
     def __init__(self, device):
         import pullback as pb
@@ -213,6 +223,7 @@ CONTESTANTS = {
     "torch-compile": TorchCompile,
     "torch-graph": TorchGraph,
     "jax": Jax,
+    "jax-polar": JaxPolar,
     "jax-eager": JaxEager,
     "pullback": Pullback,
     "pullback-eager": PullbackEager,

@@ -166,6 +166,8 @@ class Worker:
 def enters(workload, contestant, device):
     if workload in PER_OP:
         return CONTESTANTS[contestant].eager
+    if contestant == "jax-polar":
+        return device == "cuda" and workload.startswith("truncated_svd")
     return contestant != "jax-eager" and (contestant != "torch-graph" or device == "cuda")
 
 

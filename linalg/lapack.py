@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from scipy.linalg import blas, lapack
 
-from pullback.extend import MultiPrimitive, Spec
+from pullback.extend import MultiPrimitive, Spec, native
 from pullback.linalg import primitives
 from pullback.linalg.primitives import Vectors
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Run: TypeAlias = Callable[..., Any]
+
+blas, lapack = native.wrappers("blas"), native.wrappers("lapack")
 
 
 def _routine(a: Spec, name: str, complex_name: str | None = None) -> Any:

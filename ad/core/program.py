@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -135,6 +133,8 @@ class Program:
 
     @cached_property
     def _key(self) -> Hashable:
+        import hashlib
+
         numbers = {var: number for number, var in enumerate(self.variables())}
 
         def named(atoms: Sequence[Atom]) -> Hashable:
@@ -157,6 +157,8 @@ class Program:
 
     def to_dot(self) -> str:
         """The data flow, in Graphviz's language."""
+        import json
+
         sources: dict[Atom, str] = {}
         lines = ["digraph program {", "node [shape=box, fontname=monospace];"]
 

@@ -1,18 +1,21 @@
 """Compiles CUDA C++ to cubins with NVRTC, behind a memory cache and the disk cache. Needs no device."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 import re
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pullback.compiler import disk_cache
 from pullback.core.caching import BoundedCache
 from pullback.errors import CompileError
 from pullback.gpu.libraries import locate
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
 
 _HEADERS = ("pullback.cuh", "signature.cuh")
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--ftz=false")
@@ -36,7 +39,13 @@ class Cubin(NamedTuple):
 
 
 _cubins: BoundedCache[tuple[str, str, str], Future[Cubin]] = BoundedCache(1024)
-_workers = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "pullback-nvrtc")
+
+
+@cache
+def _workers() -> ThreadPoolExecutor:
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "pullback-nvrtc")
 
 
 def start(source: str, name: str, architecture: str) -> Future[Cubin]:
@@ -44,7 +53,7 @@ def start(source: str, name: str, architecture: str) -> Future[Cubin]:
     key = source, name, architecture
     future = _cubins.get(key)
     if future is None or (future.done() and future.exception()):
-        future = _cubins.put(key, _workers.submit(_fetch, *key))
+        future = _cubins.put(key, _workers().submit(_fetch, *key))
     return future
 
 
@@ -56,6 +65,8 @@ def version() -> tuple[int, int]:
 
 
 def _fetch(source: str, name: str, architecture: str) -> Cubin:
+    from pullback.compiler import disk_cache
+
     options: tuple[str, ...] = (*_OPTIONS, f"--gpu-architecture={architecture}")
     if version() >= (12, 4):  # NVRTC parses one kernel at a time; without its texture API, twice as fast
         options += ("--minimal",)

@@ -210,7 +210,9 @@ def test_creation_follows_the_device(create, device):
         "pb.full_like(x, [1, 2])",
         "pb.var(x, where=[True, True]) + pb.average(x, weights=[1, 3]) + pb.max(x, initial=0) + x[:0].sum()",
         "pb.sinc(pb.diag(x)) + pb.tril(x) + pb.allclose(x, [1, 2]) + pb.array_equal([1, 2], x)",
-        "pb.nn.layer_norm(x, [1, 2]) + pb.nn.cross_entropy(x, 1) + pb.nn.logsumexp(x, b=2)",
+        "pb.nn.layer_norm(x.astype(float), [1, 2])",
+        "pb.nn.cross_entropy(x, 1)",
+        "pb.nn.logsumexp(x, b=2)",
         "pb.nn.dot_product_attention(*[x[:, None, None]] * 3, bias=1.0, mask=[True, False], is_causal=True)",
     ],
 )

@@ -2,7 +2,8 @@
 
 The pass walks the program backwards. An op joins the earliest kernel that reads it, if every reader
 there wants the same elements of it; else it becomes a result, of a kernel with its shape or a new one.
-A new step goes before all that exist, so the order is always valid. Views are repeated in each reader.
+A new step goes before all that exist, so the order is always valid. Views are repeated in each reader, as
+are large values that cost less to compute again than to store.
 """
 
 from __future__ import annotations
@@ -14,18 +15,19 @@ from pullback.compiler.addressing import Address, along, covering
 from pullback.compiler.graph import weight
 from pullback.compiler.group import Group, Result, suits_rows
 from pullback.compiler.lower import lower
+from pullback.compiler.recompute import LARGE, recipes
 from pullback.core.engine import BackendKind
 from pullback.core.program import Atom, Equation, Program, Var
 from pullback.core.registry import registry
 from pullback.core.spec import Shape
-from pullback.ops import views
+from pullback.ops import scalar, views
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.reduce import Reduction, reduce_prod
 
 _VIEWS = (views.reshape, views.transpose, views.broadcast, views.slice_)
+_FREE = (scalar.negative, scalar.conj, scalar.real, scalar.imag)  # they take no instruction of their own
 _WINDOW = 8  # how many steps ahead a result looks for a kernel to share
 _SMALL = 1 << 14  # elements, below which a launch costs more than the memory traffic
-_LARGE = 1 << 20
 
 
 def _squeezed(shape: Shape) -> list[int]:
@@ -35,6 +37,7 @@ def _squeezed(shape: Shape) -> list[int]:
 class _Fuser:
     def __init__(self, program: Program, backend: BackendKind) -> None:
         self.backend, self.statistics = backend, _statistics(program)
+        self.recipes = recipes(program, backend)
         self.steps: list[Group | Equation] = []  # last first
         self.aliases: dict[Var, Equation] = {}
         self.reads: dict[Var, dict[tuple[Group, Address], None]] = {}  # which kernels want which elements
@@ -146,27 +149,38 @@ class _Fuser:
             )
 
     def pointwise(self, equation: Equation, nodes: int) -> None:
+        (var,), shapes = equation.outputs, [x.spec.shape for x in equation.inputs]
+        for group, address in self.repeaters(var) or [self.home(equation, nodes)]:
+            group.weight += nodes
+            if equation.op is views.lookup:
+                self.add(group, equation, address, [None, address])
+            else:
+                self.add(group, equation, address, [addressing.broadcast_operand(address, s) for s in shapes])
+
+    def home(self, equation: Equation, nodes: int) -> tuple[Group, Address]:
+        """The one kernel that computes a pointwise value, and its address there."""
         var = equation.outputs[0]
-        found = self.reader(var)
-        if (
-            found
-            and found[0].has_room(nodes)
-            and (var in self.statistics or not _repeats_much(found[0], var, found[1]))
-            and (not found[2] or self.keep(found[0], var, found[1]))
-        ):
-            group, address = found[:2]
-        else:
-            group, address = self.as_result(var, nodes)
-        group.weight += nodes
-        if equation.op is views.lookup:
-            self.add(group, equation, address, [None, address])
-        else:
-            self.add(
-                group,
-                equation,
-                address,
-                [addressing.broadcast_operand(address, x.spec.shape) for x in equation.inputs],
-            )
+        if found := self.reader(var):
+            group, address, shared = found
+            free = var in self.statistics or equation.op in _FREE
+            suits = group.has_room(nodes) and (free or not _repeats_much(group, var, address))
+            if suits and (not shared or self.keep(group, var, address)):
+                return group, address
+        return self.as_result(var, nodes)
+
+    def repeaters(self, var: Var) -> list[tuple[Group, Address]]:
+        """Every read of `var`, if computing it at each moves fewer bytes than storing it would."""
+        reads, recipe = list(self.reads.get(var, ())), self.recipes.get(var)
+        if not recipe or len(reads) < 2 or var in self.stored:
+            return []
+
+        def extra_bytes(group: Group) -> int:
+            others = (self.recipes[x].sources if x in self.recipes else [x] for x in group.wanted - {var})
+            return sum(x.spec.nbytes for x in recipe.sources.difference(*others))
+
+        later = sorted((group for group, _ in reads), key=lambda group: group.order)[:-1]
+        fits = all(g.has_room(recipe.nodes) and not _repeats_much(g, var, at) for g, at in reads)
+        return reads if fits and sum(map(extra_bytes, later)) < len(reads) * var.spec.nbytes else []
 
     def reduction(self, equation: Equation) -> None:
         (x,), (var,), axes = equation.inputs, equation.outputs, equation.params["axes"]
@@ -241,7 +255,7 @@ def _repeats_much(group: Group, var: Var, address: Address) -> bool:
     dims = {dim for axis in address for dim, _ in axis.terms}
     if var.spec.dtype.kind not in "fc" or len(group.sizes) - 1 not in dims:
         return False
-    return group.count(group.dims) >= _LARGE and group.count(group.others(list(dims))) >= 8
+    return group.count(group.dims) >= LARGE and group.count(group.others(list(dims))) >= 8
 
 
 def fuse(program: Program, backend: BackendKind, scalars: frozenset[int]) -> Program:

@@ -130,6 +130,29 @@ def test_a_softmax_over_a_middle_axis_is_one_kernel():
     assert len(kernels(f, Spec((64, 300, 512), "float32"))) == 1
 
 
+def test_long_rows_are_computed_again_rather_than_stored():
+    x = Spec((32, 500_000), "float32")
+    equations = kernels(pb.value_and_grad(lambda x, w: pb.sum(w * softmax(pb, x, 1))), x, x)
+    assert [var.spec for e in equations for var in e.outputs if var.spec.size > 32] == [x]
+
+
+@pytest.mark.parametrize("rowwise", [softmax, normalized])
+@pytest.mark.parametrize(("shape", "axis"), [((3, 400_001), 1), ((40, 32768), 1), ((5000, 260), 0)])
+def test_gradients_over_long_rows(rowwise, shape, axis, device):
+    x, w = sample(shape, "float64")
+    f = pb.value_and_grad(lambda x, w: pb.sum(rowwise(pb, x, axis) * x * w), (0, 1))
+    with pb.default_device("cpu"):
+        expected = f(x, w)
+    assert_close(pb.jit(f)(pb.asarray(x), pb.asarray(w)), expected, 1e-10)
+
+
+@pytest.mark.parametrize("inner", [lambda x: x * 1.2345e20, lambda x: x / 0.7 + 3, pb.exp])
+def test_the_maximum_of_a_long_row_finds_its_element(inner, device):
+    x = pb.asarray(sample((3, 400_001), "float32")[0])
+    gradient = pb.jit(pb.grad(lambda x: pb.sum(pb.max(inner(x), axis=1))))(x)
+    assert pb.count_nonzero(gradient, axis=1).tolist() == [1, 1, 1]
+
+
 def test_a_long_chain_reuses_its_kernels():
     def chain(x):
         for _ in range(1000):

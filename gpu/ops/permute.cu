@@ -12,15 +12,17 @@ __global__ void permute_elements(const T* __restrict__ x, T* __restrict__ y,
 template <class I> struct alignas(16) Move { I from, to, slot_in, slot_out; };
 
 // A block reads a box in the order of x and writes it in the order of y. All boxes have the same moves,
-// so each thread keeps its own in registers, and the rank costs nothing per element.
-template <class T, int EACH, class I, int DIGITS>
+// so each thread keeps its own in registers, and the rank costs nothing per element. A move takes a word of
+// LANES elements; those of a word of y lie `lane_step` apart in shared memory.
+template <class T, int LANES, int EACH, class I, int DIGITS>
 __global__ void __launch_bounds__(256)
     permute_boxes(const T* __restrict__ x, T* __restrict__ y, const Move<I>* __restrict__ table,
-                  const __grid_constant__ Walk<I, DIGITS> walk, I boxes, int turns) {
+                  const __grid_constant__ Walk<I, DIGITS> walk, I boxes, int turns, int lane_step) {
+  using Word = Pack<T, LANES>;
   extern __shared__ Pack<int, 4> memory[];
   T* staged = reinterpret_cast<T*>(memory);
   Move<I> moves[EACH];
-  T values[EACH];
+  Word words[EACH];
 #pragma unroll
   for (int i = 0; i < EACH; i++) moves[i] = table[i * blockDim.x + threadIdx.x];
   const I first = I(blockIdx.x) * turns;
@@ -28,12 +30,17 @@ __global__ void __launch_bounds__(256)
   for (int turn = 0; turn < turns && first + turn < boxes; turn++) {
     I from = shuffle(corners.a, turn), to = shuffle(corners.b, turn);
 #pragma unroll
-    for (int i = 0; i < EACH; i++) values[i] = x[from + moves[i].from];
+    for (int i = 0; i < EACH; i++) words[i] = *(const Word*)(x + (from + moves[i].from));
     __syncthreads();  // the previous box may still be leaving
 #pragma unroll
-    for (int i = 0; i < EACH; i++) staged[moves[i].slot_in] = values[i];
+    for (int i = 0; i < EACH; i++) *(Word*)(staged + moves[i].slot_in) = words[i];
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < EACH; i++) y[to + moves[i].to] = staged[moves[i].slot_out];
+    for (int i = 0; i < EACH; i++) {
+      Word word;
+#pragma unroll
+      for (int j = 0; j < LANES; j++) word.v[j] = staged[moves[i].slot_out + j * lane_step];
+      *(Word*)(y + (to + moves[i].to)) = word;
+    }
   }
 }

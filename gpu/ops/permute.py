@@ -39,20 +39,19 @@ def plan_permutation(x: Spec, order: Shape, multiprocessors: int) -> Permutation
         types, walk = pack_walk([whole(in_memory_order(axes, 1))], size)
         name, grid = f"permute_elements<{kind}, {types}>", ceil_div(size, _THREADS)
         return Permutation(Launch(SOURCE, name, grid, _THREADS, (..., ..., walk, size)), None)
-    box = choose_box(axes, (1, 1.01), _THREADS * each)  # a tie goes to the writes, which suffer more
+    axes, lanes = _in_words(axes, unit)
+    box = choose_box(axes, (1, 1.01), _THREADS * each * lanes)  # a tie goes to the writes, which suffer more
     corners = [across(axis, box[axis]) for axis in axes]
     corners.sort(key=lambda digit: digit.step * min(digit.strides))  # neighbours share cache lines
     types, walk = pack_walk([corners], size)
-    threads = 32 * ceil_div(math.prod(box.values()), 32 * each)
-    table = np.resize(_moves(box, unit), (threads * each, 4)).astype(walk.dtype)  # repeats do no harm
-    turns = (
-        2 if unit < 8 and points(corners) > 32 * multiprocessors else 1
-    )  # small units must share the setup
-    grid = ceil_div(points(corners), turns)
-    name, shared = f"permute_boxes<{kind}, {each}, {types}>", (int(table[:, 2].max()) + 1) * unit
-    return Permutation(
-        Launch(SOURCE, name, grid, threads, (..., ..., ..., walk, points(corners), turns), shared), table
-    )
+    moves = _moves(box, unit, lanes)
+    threads = 32 * ceil_div(len(moves), 32 * each * lanes)
+    table = np.resize(moves[::lanes], (threads * each, 4)).astype(walk.dtype)  # repeats do no harm
+    # With small units, two boxes share the work of setting up.
+    turns = 2 if unit < 8 and points(corners) > 32 * multiprocessors else 1
+    name, grid = f"permute_boxes<{kind}, {lanes}, {each}, {types}>", ceil_div(points(corners), turns)
+    args = ..., ..., ..., walk, points(corners), turns, int(moves[1, 3] - moves[0, 3])
+    return Permutation(Launch(SOURCE, name, grid, threads, args, (int(moves[:, 2].max()) + 1) * unit), table)
 
 
 def _widened(axes: Sequence[Axis], unit: int) -> tuple[Sequence[Axis], int]:
@@ -64,8 +63,18 @@ def _widened(axes: Sequence[Axis], unit: int) -> tuple[Sequence[Axis], int]:
     return [Axis(axes[0].size // factor, (1, 1))] * (axes[0].size > factor) + outer, unit * factor
 
 
-def _moves(box: dict[Axis, int], unit: int) -> Array:
-    """A box's `Move`s."""
+def _in_words(axes: Sequence[Axis], unit: int) -> tuple[Sequence[Axis], int]:
+    """How many elements move together in a word of up to 4 bytes, and the axes with those split off."""
+    inner = [axis for axis in axes if 1 in axis.strides]
+    lanes = math.gcd(max(4 // unit, 1), *(axis.size for axis in inner))
+    if lanes == 1:
+        return axes, 1
+    words = [Axis(size // lanes, (a * lanes, b * lanes)) for size, (a, b) in inner if size > lanes]
+    return [*(axis._replace(size=lanes) if axis in inner else axis for axis in axes), *words], lanes
+
+
+def _moves(box: dict[Axis, int], unit: int, lanes: int) -> Array:
+    """A box's `Move`s, one for each element."""
     inside = [axis for axis, width in box.items() if width > 1]
     reading, writing = in_memory_order(inside, 0), in_memory_order(inside, 1)
     spans = list(itertools.accumulate((box[axis] for axis in reading), operator.mul, initial=1))
@@ -76,20 +85,24 @@ def _moves(box: dict[Axis, int], unit: int) -> Array:
             total = np.add.outer(np.arange(box[axis]) * stride, total).ravel()
         return total
 
-    slots = np.arange(spans[-1])
+    def padded(slots: Array, period: int) -> Array:
+        """With a gap of a word after each `period` slots."""
+        return slots + slots // period * lanes
+
     taken = offsets(writing, [spans[reading.index(axis)] for axis in writing])
     banks = min(32, 128 // unit)
 
     def conflicts(period: int) -> int:
-        """The passes over shared memory that writing a box takes, with a gap after each `period` slots."""
-        warps = np.resize((taken + taken // period) % banks, (ceil_div(len(taken), banks), banks))
+        """The passes over shared memory that writing a box takes."""
+        used = padded(taken[::lanes], period) // lanes % banks
+        warps = np.resize(used, (ceil_div(len(used), banks), banks))
         return int((warps[..., None] == np.arange(banks)).sum(1).max(1).sum())
 
-    period = min((span for span in (banks, *spans) if span >= banks), key=conflicts)
-    source, target = (
-        offsets(order, [a.strides[i] for a in order]) for i, order in enumerate((reading, writing))
-    )
-    return np.stack([source, target, slots + slots // period, taken + taken // period], axis=1)
+    # Only gaps between whole axes leave the elements of every word evenly spaced.
+    periods = [banks] * (lanes == 1) + [span for span in spans if span >= min(banks, spans[-1])]
+    period = min(periods, key=conflicts)
+    source, target = (offsets(way, [a.strides[i] for a in way]) for i, way in enumerate((reading, writing)))
+    return np.stack([source, target, padded(np.arange(spans[-1]), period), padded(taken, period)], axis=1)
 
 
 @catalogue.entry(

@@ -108,7 +108,17 @@ def test_each_cuda_method(method, dtype):
 
 @pytest.mark.parametrize("dtype", ["int8", "int16", "float32", "float64", "complex128"])
 @pytest.mark.parametrize(
-    "shape", [(3, 4, 5), (513, 1025), (2,) * 19, (3,) * 12, (5, 67, 3, 41, 24), (100003, 3)]
+    "shape",
+    [
+        (3, 4, 5),
+        (513, 1025),
+        (2,) * 19,
+        (3,) * 12,
+        (5, 67, 3, 41, 24),
+        (100003, 3),
+        (500, 1028),
+        (4, 6, 52, 148),
+    ],
 )
 def test_permutations(shape, dtype, device):
     rng = np.random.default_rng(0)

@@ -5,6 +5,7 @@ Complex gradients are compared in PyTorch's convention (steepest ascent); an ada
 library returns the conjugate of that sets `conjugate_gradients`.
 """
 
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -208,7 +209,8 @@ class PullbackEager(Adapter):
         self.pb.synchronize()
 
     def peak_bytes(self):
-        return self.pb.zeros(1, device=self.device).device.memory_stats().peak_reserved
+        workspace = (32 << 20) * ("nvmath.bindings.cublas" in sys.modules)  # PyTorch's pool holds its own
+        return self.pb.zeros(1, device=self.device).device.memory_stats().peak_reserved + workspace
 
 
 class Pullback(PullbackEager):

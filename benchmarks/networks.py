@@ -9,7 +9,7 @@ path's pairs, one einsum each.
 
 Each (problem, contestant) pair has its own process. They all compile together, and then are timed one at a
 time, as in race.py. Results are checked against the first contestant's, and the value against opt_einsum's
-too. Peak memory is that of the first call, with the operands and cuBLAS's workspace.
+too. Peak memory is measured as in race.py, over the first call.
 """
 
 import argparse
@@ -29,7 +29,6 @@ from adapters import CONTESTANTS
 from race import fingerprint, machine, relative_error
 
 TOLERANCE = 1e-9
-BLAS_WORKSPACE = 32 << 20  # pullback's lies outside its pool
 
 
 def operands(problem):
@@ -62,14 +61,6 @@ def loss_function(xp, subscripts, path, whole):
     return loss
 
 
-def peak_memory(contestant, adapter, args):
-    if contestant == "torch" and adapter.device == "cuda":
-        return adapter.torch.cuda.max_memory_allocated()
-    if contestant.startswith("pullback") and adapter.device != "cpu":
-        return args[0].device.memory_stats().peak_reserved + BLAS_WORKSPACE
-    return None
-
-
 def enter(problem, contestant, options, channel):
     """Answers once when compiled, and again, after it is told to go, with its times."""
     subscripts, path = problem["format_string"], problem["paths"][options.path]["path"]
@@ -90,7 +81,9 @@ def enter(problem, contestant, options, channel):
 
     _, (value, grads) = call()
     results = [fingerprint(adapter.to_host(x)) for x in (value, *grads)]
-    channel.send({"results": results, "peak_bytes": peak_memory(contestant, adapter, args)})
+    channel.send(
+        {"results": results, "peak_bytes": adapter.peak_bytes() if options.device == "cuda" else None}
+    )
     channel.recv()
     for seconds in (options.seconds / 2, options.seconds):  # the first round warms up
         times, until = [], time.perf_counter() + seconds
@@ -173,7 +166,7 @@ def main():
     parser.add_argument("--timeout", type=float, default=600, help="to compile")
     parser.add_argument("--together", type=int, default=1, help="problems that compile at one time")
     options = parser.parse_args()
-    left_out = {"jax-eager", "pullback-eager", "torch-graph" if options.device == "cpu" else ""}
+    left_out = {"jax-eager", "jax-polar", "pullback-eager", "torch-graph" if options.device == "cpu" else ""}
     options.contestants = options.contestants or [name for name in names if name not in left_out]
     os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 

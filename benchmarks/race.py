@@ -8,7 +8,7 @@ then they are measured one at a time while the others wait. So `first_call_s` is
 workload's cold compile and library load, without the framework's start-up. `median_ms` is
 host wall time per call, synchronized after every call; `pipelined_ms` is the mean over a
 burst of calls with one synchronization at its end. `peak_bytes` is the most that the
-contestant's memory pool took from the driver (for JAX, the most in use). Results are checked
+contestant's memory pool and cuBLAS workspace took (for JAX, the most in use). Results are checked
 against the first contestant that ran; the exit status is 1 if any disagree. An existing
 --json file is updated, so a long race can be split over several commands. Host-bound times
 differ a lot between machines of the same kind: take ratios within one run only.
@@ -27,24 +27,29 @@ import time
 from pathlib import Path
 
 import numpy as np
+import scipy.linalg
 from adapters import CONTESTANTS
 from workloads import PER_OP, WORKLOADS
 
 SAMPLES = 2048  # elements of each result that are compared, besides its norm
 
 
+def norm(a):
+    """BLAS's, which does not underflow: a large network's gradient may be 1e-170."""
+    return scipy.linalg.norm(np.asarray(a, np.result_type(np.asarray(a), np.float64)), check_finite=False)
+
+
 def fingerprint(a):
     flat = np.ravel(a)
     picked = flat[np.random.default_rng(0).integers(flat.size, size=min(flat.size, SAMPLES))]
-    norm = np.linalg.norm(flat.astype(np.result_type(flat, np.float64)))
-    return {"norm": float(norm), "sample": np.concatenate([picked.real, picked.imag]).tolist()}
+    return {"norm": float(norm(flat)), "sample": np.concatenate([picked.real, picked.imag]).tolist()}
 
 
 def relative_error(results, references):
     errors = []
     for got, want in zip(results, references, strict=True):
         difference = np.subtract(got["sample"], want["sample"])
-        errors.append(np.linalg.norm(difference) / np.linalg.norm(want["sample"]))
+        errors.append(norm(difference) / norm(want["sample"]))
         errors.append(abs(got["norm"] - want["norm"]) / want["norm"])
     return float(np.max(errors))  # NaN propagates, and fails the check
 

@@ -15,7 +15,7 @@ template <class I> struct alignas(16) Move { I from, to, slot_in, slot_out; };
 // so each thread keeps its own in registers, and the rank costs nothing per element. A move takes a word of
 // LANES elements; those of a word of y lie `lane_step` apart in shared memory.
 template <class T, int LANES, int EACH, class I, int DIGITS>
-__global__ void __launch_bounds__(256)
+__global__ void __launch_bounds__(1024)
     permute_boxes(const T* __restrict__ x, T* __restrict__ y, const Move<I>* __restrict__ table,
                   const __grid_constant__ Walk<I, DIGITS> walk, I boxes, int turns, int lane_step) {
   using Word = Pack<T, LANES>;

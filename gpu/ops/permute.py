@@ -13,13 +13,23 @@ import numpy as np
 from pullback.core.dtypes import Array
 from pullback.core.spec import Shape, Spec
 from pullback.gpu import CudaEngine, Launch, Step, catalogue, cuda_source
-from pullback.gpu.ops.walk import across, ceil_div, choose_box, in_memory_order, pack_walk, points, whole
+from pullback.gpu.ops.walk import (
+    across,
+    ceil_div,
+    choose_box,
+    in_memory_order,
+    pack_walk,
+    points,
+    run_length,
+    whole,
+)
 from pullback.ops.gemm import Axis, extent, strided_axes
 
 SOURCE = cuda_source(__file__, "walk.cuh", "permute.cu")
 
 _UNITS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "u64", 16: "Pack<int, 4>"}  # by size
 _THREADS = 256
+_LINE = 128  # bytes
 _FEW = 1 << 17  # elements
 
 
@@ -40,7 +50,7 @@ def plan_permutation(x: Spec, order: Shape, multiprocessors: int) -> Permutation
         name, grid = f"permute_elements<{kind}, {types}>", ceil_div(size, _THREADS)
         return Permutation(Launch(SOURCE, name, grid, _THREADS, (..., ..., walk, size)), None)
     axes, lanes = _in_words(axes, unit)
-    box = choose_box(axes, (1, 1.01), _THREADS * each * lanes)  # a tie goes to the writes, which suffer more
+    box = _box(axes, unit, each * lanes)
     corners = [across(axis, box[axis]) for axis in axes]
     corners.sort(key=lambda digit: digit.step * min(digit.strides))  # neighbours share cache lines
     types, walk = pack_walk([corners], size)
@@ -71,6 +81,15 @@ def _in_words(axes: Sequence[Axis], unit: int) -> tuple[Sequence[Axis], int]:
         return axes, 1
     words = [Axis(size // lanes, (a * lanes, b * lanes)) for size, (a, b) in inner if size > lanes]
     return [*(axis._replace(size=lanes) if axis in inner else axis for axis in axes), *words], lanes
+
+
+def _box(axes: Sequence[Axis], unit: int, each: int) -> dict[Axis, int]:
+    """The box of the smallest block that moves whole cache lines, if its threads take `each` elements."""
+    for threads in (_THREADS, 2 * _THREADS, 4 * _THREADS):
+        box = choose_box(axes, (1, 1.01), threads * each)  # a tie goes to the writes, which suffer more
+        if min(run_length(box, 0), run_length(box, 1)) * unit >= _LINE:
+            break
+    return box
 
 
 def _moves(box: dict[Axis, int], unit: int, lanes: int) -> Array:

@@ -3,10 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from pullback.arrays.elementwise import divide_tangent, multiply_tangent
-from pullback.arrays.promotion import as_axes, as_axis, as_shape, operand, promote
-from pullback.compiler.simplify import constant, source
-from pullback.core.caching import BoundedCache
+from pullback.arrays.axes import as_axes, as_axis, as_shape
+from pullback.arrays.promotion import operand, promote
+from pullback.arrays.tangents import divide_tangent, multiply_tangent
 from pullback.core.devices import following
 from pullback.core.dtypes import ALL, COMPLEX, FLOAT, INEXACT, INTEGER, NUMBER, REAL, complex_of, real_of
 from pullback.core.engine import BackendKind
@@ -33,7 +32,6 @@ __all__ = [
     "NUMBER",
     "REAL",
     "BackendKind",
-    "BoundedCache",
     "Failure",
     "Family",
     "MultiPrimitive",
@@ -48,7 +46,6 @@ __all__ = [
     "batch_all",
     "broadcast_shapes",
     "complex_of",
-    "constant",
     "contract",
     "divide_tangent",
     "elementwise",
@@ -63,7 +60,6 @@ __all__ = [
     "real_of",
     "register",
     "registry",
-    "source",
 ]
 
 

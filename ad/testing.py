@@ -16,10 +16,11 @@ from pullback.core.registry import Family
 from pullback.core.tensor import Tensor
 from pullback.transforms.batching import vmap
 from pullback.transforms.forward import jvp
-from pullback.transforms.jit import jit, make_program
+from pullback.transforms.jit import jit
+from pullback.transforms.prepared import make_program
 from pullback.transforms.reverse import vjp
 
-__all__ = ["CHECKS", "Case", "assert_close", "check_family", "check_grads", "fixed", "normal", "uniform"]
+__all__ = ["Case", "assert_close", "check_family", "check_grads", "fixed", "normal", "uniform"]
 
 Sample = Callable[[np.random.Generator, dt.DType], dt.Array]
 

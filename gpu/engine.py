@@ -15,7 +15,8 @@ from pullback.core.program import Program
 from pullback.core.spec import Spec
 from pullback.errors import ArgumentError, BackendUnavailableError
 from pullback.gpu import driver, graphs, interop, libraries
-from pullback.gpu.executable import CudaExecutable, direct
+from pullback.gpu.direct import direct
+from pullback.gpu.executable import CudaExecutable
 from pullback.gpu.kernels.addresses import pointer_array_launch
 from pullback.gpu.kernels.launch import Launch
 from pullback.gpu.launcher import Launcher
@@ -205,16 +206,6 @@ class CudaEngine(Engine):
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
         """Records what `work` queues, and gives the function that replays it on the same addresses."""
         return graphs.capture(self, work)
-
-    def run_step(self, step: Step, inputs: Sequence[Buffer], results: Sequence[Spec]) -> list[Buffer]:
-        """Allocates a step's results and scratch, and runs it."""
-
-        def body() -> list[Buffer]:
-            buffers = [self.pool.allocate(size) for size in (*(s.nbytes for s in results), step.scratch)]
-            step.run(*(buffer.ptr for buffer in (*inputs, *buffers)))
-            return buffers[:-1]
-
-        return self.guarded(body)()
 
 
 def _check_limit(nbytes: int | None) -> None:

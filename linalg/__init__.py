@@ -1,9 +1,11 @@
 """Batched linear algebra: the Array API's and NumPy's, and SciPy's where NumPy has none."""
 
 from pullback import LinAlgError, matmul, matrix_transpose, tensordot, vecdot
-from pullback.linalg import cuda as cuda  # declares the CUDA cells
+from pullback.linalg import cpu as cpu, cuda as cuda  # they declare the implementations
+from pullback.linalg.definite import cho_factor, cholesky
 from pullback.linalg.determinants import det, slogdet
 from pullback.linalg.eigen import eig, eigh, eigh_truncated, eigvals, eigvalsh
+from pullback.linalg.elimination import full_piv_lu, lu, lu_factor
 from pullback.linalg.exponential import expm
 from pullback.linalg.functions import funm_hermitian, inv_sqrtm, logm, sqrtm
 from pullback.linalg.gauge import check_gauge
@@ -24,7 +26,6 @@ from pullback.linalg.solvers import (
     tensorsolve,
 )
 from pullback.linalg.subspaces import low_rank, polar, spectral_projector
-from pullback.linalg.triangular import cho_factor, cholesky, full_piv_lu, lu, lu_factor
 
 __all__ = [
     "LinAlgError",

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import pullback as pb
 from pullback import Tensor
 from pullback.extend import is_staging
-from pullback.linalg.common import as_int, as_tolerance, column, indices, largest, row
+from pullback.linalg.algebra import column, indices, largest, row
+from pullback.linalg.arguments import as_int, as_tolerance
 from pullback.linalg.ties import resolution
 
 

@@ -11,24 +11,20 @@ import pullback as pb
 from pullback import Tensor
 from pullback.extend import Spec, add_tangents, multiply_tangent
 from pullback.linalg import primitives
-from pullback.linalg.common import (
-    ArrayLike,
-    Tangents,
+from pullback.linalg.algebra import (
     column,
     diagonal_of,
     identity,
     indices,
-    matrices,
-    multi_rule_op,
     nonzero,
     offsets,
-    public,
     row,
-    rule_op,
     take_columns,
     take_rows,
     times_power_of_two,
 )
+from pullback.linalg.arguments import ArrayLike, matrices
+from pullback.linalg.declarations import Tangents, multi_rule_op, public, rule_op
 from pullback.linalg.solvers import inverse, solver, substitute
 
 _det = rule_op("det", 2)

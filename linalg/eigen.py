@@ -2,35 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import Primitive, guard
+from pullback.extend import guard
 from pullback.linalg import primitives
-from pullback.linalg.common import (
-    ArrayLike,
-    Tangents,
-    as_lower,
-    as_tolerance,
-    checked,
-    column,
-    diagonal_of,
-    eps,
-    hermitian,
-    largest,
-    matrices,
-    multi_rule_op,
-    offsets,
-    public,
-    row,
-    rule_op,
-    take_columns,
-)
+from pullback.linalg.algebra import column, diagonal_of, eps, hermitian, largest, offsets, row, take_columns
+from pullback.linalg.arguments import ArrayLike, as_lower, as_tolerance, matrices
 from pullback.linalg.cuts import Cut, touching
+from pullback.linalg.declarations import Tangents, multi_rule_op, public, rule_op
 from pullback.linalg.gauge import phases
 from pullback.linalg.solvers import inverse
+from pullback.linalg.spectra import converged, define_values, paired
 from pullback.linalg.ties import degenerate, gaps, masked_reciprocal, resolution, watch
 
 _eigh = multi_rule_op("eigh", 2)  # with a `cut`, by descending magnitude
@@ -54,51 +39,6 @@ class TruncatedEighResult(NamedTuple):
     eigenvectors: Tensor
     discarded: Tensor
     rank: Tensor
-
-
-def converged(name: str, *results: Tensor) -> list[Tensor]:
-    """The results of a spectral primitive, each checked against the last one, its `info`."""
-    problem = "is not finite, or its decomposition did not converge; look for NaN or infinity in it"
-    return [checked(x, results[-1] != 0, name, problem) for x in results[:-1]]
-
-
-def define_values(
-    op: Primitive, alone: Callable[..., Tensor], with_vectors: Callable[..., Any], triangle: bool = False
-) -> None:
-    """Define the values of a spectrum, whose vectors are computed only for a derivative.
-
-    `with_vectors(a, name)` returns `(values, left, right)`, where the tangent of the values is the diagonal
-    of `left.mH @ da @ right`. With `triangle`, the lower one of `a` stands for a Hermitian matrix.
-    """
-    op.def_decomposition(alone)
-
-    @op.def_joint_jvp
-    def jvp(tangents: Tangents, a: Tensor, *, name: str) -> tuple[Tensor, Tensor]:
-        values, left, right = with_vectors(a, name)
-        da = hermitian(tangents[0]) if triangle else tangents[0]
-        return values, _in_field_of(values, paired(left, da @ right))
-
-    @op.def_vjp
-    def vjp(active: Sequence[bool], a: Tensor, *, name: str) -> tuple[Tensor, Any]:
-        values, left, right = with_vectors(a, name)
-
-        def pull(ct: Tensor) -> tuple[Tensor]:
-            gradient = _in_field_of(a, (left * row(ct)) @ right.mH)
-            if triangle:
-                side = offsets(gradient)
-                gradient = pb.where(side < 0, 2 * gradient, pb.where(side == 0, gradient.real, 0))
-            return (gradient,)
-
-        return values, pull
-
-
-def _in_field_of(like: Tensor, x: Tensor) -> Tensor:
-    return x if like.dtype.kind == "c" else x.real
-
-
-def paired(left: Tensor, right: Tensor) -> Tensor:
-    """The diagonal of `left.mH @ right`."""
-    return pb.sum(left.conj() * right, axis=-2)
 
 
 @_eigh.def_decomposition

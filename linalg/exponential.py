@@ -9,19 +9,9 @@ import numpy as np
 import pullback as pb
 from pullback import Tensor
 from pullback.extend import Spec, add_tangents
-from pullback.linalg.common import (
-    ArrayLike,
-    Tangents,
-    diagonal_of,
-    eps,
-    identity,
-    largest,
-    matrices,
-    public,
-    row,
-    rule_op,
-    times_power_of_two,
-)
+from pullback.linalg.algebra import diagonal_of, eps, identity, largest, row, times_power_of_two
+from pullback.linalg.arguments import ArrayLike, matrices
+from pullback.linalg.declarations import Tangents, public, rule_op
 
 _expm = rule_op("expm", 2)
 _frechet = rule_op("expm_frechet", 2, 2)  # (a, e): the derivative of expm(a) along e

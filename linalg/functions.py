@@ -18,19 +18,9 @@ import numpy as np
 import pullback as pb
 from pullback import Tensor
 from pullback.extend import BackendKind, multiply_tangent, operand
-from pullback.linalg.common import (
-    ArrayLike,
-    Tangents,
-    as_lower,
-    checked,
-    column,
-    eps,
-    hermitian,
-    largest,
-    public,
-    row,
-    rule_op,
-)
+from pullback.linalg.algebra import column, eps, hermitian, largest, row
+from pullback.linalg.arguments import ArrayLike, as_lower, checked
+from pullback.linalg.declarations import Tangents, public, rule_op
 from pullback.linalg.eigen import hermitian_spectrum
 from pullback.linalg.primitives import family
 from pullback.linalg.ties import gaps, masked_reciprocal, resolution

@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 import pullback as pb
 from pullback import Tensor
 from pullback.extend import Failure, guard, operand
-from pullback.linalg.common import ArrayLike, as_tolerance, column, eps, indices, largest, public, row
+from pullback.linalg.algebra import column, eps, indices, largest, row
+from pullback.linalg.arguments import ArrayLike, as_tolerance
+from pullback.linalg.declarations import public
 
 
 def phases(v: Tensor) -> Tensor:

@@ -8,19 +8,10 @@ from typing import Any, NamedTuple
 import pullback as pb
 from pullback import Tensor
 from pullback.extend import Spec, operand
-from pullback.linalg.common import (
-    ArrayLike,
-    Tangents,
-    column,
-    eps,
-    general,
-    identity,
-    inexact,
-    matrices,
-    public,
-    rule_op,
-)
+from pullback.linalg.algebra import column, eps, identity
+from pullback.linalg.arguments import ArrayLike, general, inexact, matrices
 from pullback.linalg.cuts import Cut
+from pullback.linalg.declarations import Tangents, public, rule_op
 from pullback.linalg.singular import singular_spectrum, singular_values
 from pullback.linalg.solvers import broadcast_solve
 from pullback.linalg.subspaces import best_approximation

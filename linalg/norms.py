@@ -9,16 +9,9 @@ from typing import Any
 import pullback as pb
 from pullback import Tensor
 from pullback.extend import as_axes, divide_tangent, multiply_tangent, real_of
-from pullback.linalg.common import (
-    ArrayLike,
-    Tangents,
-    check_option,
-    inexact,
-    largest,
-    matrices,
-    public,
-    rule_op,
-)
+from pullback.linalg.algebra import largest
+from pullback.linalg.arguments import ArrayLike, check_option, inexact, matrices
+from pullback.linalg.declarations import Tangents, public, rule_op
 from pullback.linalg.singular import singular_values
 from pullback.linalg.solvers import inverse
 

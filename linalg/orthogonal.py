@@ -8,20 +8,9 @@ from typing import Any, NamedTuple
 import pullback as pb
 from pullback import Tensor
 from pullback.linalg import primitives
-from pullback.linalg.common import (
-    ArrayLike,
-    Tangents,
-    check_option,
-    diagonal_of,
-    identity,
-    largest,
-    matrices,
-    nonzero,
-    offsets,
-    public,
-    row,
-    take_columns,
-)
+from pullback.linalg.algebra import diagonal_of, identity, largest, nonzero, offsets, row, take_columns
+from pullback.linalg.arguments import ArrayLike, check_option, matrices
+from pullback.linalg.declarations import Tangents, public
 from pullback.linalg.least_squares import pinv
 from pullback.linalg.solvers import substitute
 from pullback.linalg.ties import resolution

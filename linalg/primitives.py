@@ -8,22 +8,11 @@ but their indices are in range. Below, `a` is m by n and k = min(m, n).
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from pullback.extend import (
-    INEXACT,
-    BackendKind,
-    Family,
-    MultiPrimitive,
-    Primitive,
-    Spec,
-    complex_of,
-    lazy,
-    real_of,
-)
+from pullback.extend import INEXACT, Family, MultiPrimitive, Primitive, Spec, complex_of, real_of
 
 Vectors: TypeAlias = Literal["none", "reduced", "complete"]
 
@@ -172,6 +161,4 @@ def _eig(a: Spec, *, vectors: bool) -> tuple[Spec, ...]:
     return (w, v, _indices(a)) if vectors else (w, _indices(a))
 
 
-for _op in family.ops:
-    family.implement(_op, BackendKind.CPU, partial(lazy("pullback.linalg.native:plan"), _op))
-    family.native(_op, partial(lazy("pullback.linalg.native:routine"), _op))
+BACKEND_OPS = tuple(family.ops)  # the ops that other modules add are decomposed into these

@@ -9,7 +9,9 @@ from typing import Any
 import pullback as pb
 from pullback import Tensor
 from pullback.extend import as_axis, operand, promote
-from pullback.linalg.common import ArrayLike, as_int, check_matrices, identity, matrices, public
+from pullback.linalg.algebra import identity
+from pullback.linalg.arguments import ArrayLike, as_int, check_matrices, matrices
+from pullback.linalg.declarations import public
 from pullback.linalg.solvers import inverse
 
 

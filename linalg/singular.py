@@ -8,23 +8,12 @@ from typing import Any, NamedTuple
 import pullback as pb
 from pullback import Tensor
 from pullback.linalg import primitives
-from pullback.linalg.common import (
-    ArrayLike,
-    Tangents,
-    as_tolerance,
-    column,
-    diagonal_of,
-    general,
-    matrices,
-    multi_rule_op,
-    offsets,
-    public,
-    row,
-    rule_op,
-)
+from pullback.linalg.algebra import column, diagonal_of, offsets, row
+from pullback.linalg.arguments import ArrayLike, as_tolerance, general, matrices
 from pullback.linalg.cuts import Cut, touching
-from pullback.linalg.eigen import converged, define_values
+from pullback.linalg.declarations import Tangents, multi_rule_op, public, rule_op
 from pullback.linalg.gauge import phases
+from pullback.linalg.spectra import converged, define_values
 from pullback.linalg.ties import gaps, masked_reciprocal, resolution, watch
 
 _svd = multi_rule_op("svd", 2)

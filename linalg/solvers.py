@@ -20,21 +20,9 @@ from pullback.extend import (
     operand,
 )
 from pullback.linalg import primitives
-from pullback.linalg.common import (
-    ArrayLike,
-    Tangents,
-    as_int,
-    check_option,
-    checked,
-    column,
-    diagonal_of,
-    identity,
-    inexact,
-    matrices,
-    public,
-    rule_op,
-    take_rows,
-)
+from pullback.linalg.algebra import column, diagonal_of, identity, take_rows
+from pullback.linalg.arguments import ArrayLike, as_int, check_option, checked, inexact, matrices
+from pullback.linalg.declarations import Tangents, public, rule_op
 
 _SINGULAR = "is singular; use lstsq or pinv, or pb.on_error('nan') to get NaN"
 

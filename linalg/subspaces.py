@@ -12,24 +12,10 @@ from typing import Any, NamedTuple
 import pullback as pb
 from pullback import Tensor
 from pullback.extend import Spec, add_tangents, guard
-from pullback.linalg.common import (
-    ArrayLike,
-    Tangents,
-    as_int,
-    as_lower,
-    check_option,
-    column,
-    hermitian,
-    identity,
-    indices,
-    largest,
-    matrices,
-    nonzero,
-    public,
-    row,
-    rule_op,
-)
+from pullback.linalg.algebra import column, hermitian, identity, indices, largest, nonzero, row
+from pullback.linalg.arguments import ArrayLike, as_int, as_lower, check_option, matrices
 from pullback.linalg.cuts import Cut
+from pullback.linalg.declarations import Tangents, public, rule_op
 from pullback.linalg.eigen import hermitian_spectrum
 from pullback.linalg.singular import singular_spectrum
 from pullback.linalg.ties import degenerate, masked_reciprocal, resolution

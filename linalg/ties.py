@@ -13,17 +13,8 @@ from typing import Any
 import pullback as pb
 from pullback import Tensor
 from pullback.extend import Failure, guard
-from pullback.linalg.common import (
-    Tangents,
-    column,
-    diagonal_of,
-    eps,
-    largest,
-    multi_rule_op,
-    nonzero,
-    offsets,
-    row,
-)
+from pullback.linalg.algebra import column, diagonal_of, eps, largest, nonzero, offsets, row
+from pullback.linalg.declarations import Tangents, multi_rule_op
 
 # (dw, rotation, mixing, tied, scale): `dw` and `rotation` unchanged, as are their cotangents. `mixing` is
 # the tangent in the basis of the vectors. A true diagonal entry of `tied` is a value tied with a null space.

@@ -33,6 +33,19 @@ def device(request):
         pb.synchronize(request.param)
 
 
+@pytest.fixture
+def run_step():
+    """What allocates a CUDA step's results and scratch, runs it, and gives the results' buffers."""
+
+    def run(engine, step, inputs, results):
+        with engine.queue.entered():
+            buffers = [engine.pool.allocate(size) for size in (*(s.nbytes for s in results), step.scratch)]
+            step.run(*(buffer.ptr for buffer in (*inputs, *buffers)))
+        return buffers[:-1]
+
+    return run
+
+
 def pytest_generate_tests(metafunc):
     """A test that takes `case` and `dtype` runs over its module's `CASES`, in each dtype of each."""
     if {"case", "dtype"} <= set(metafunc.fixturenames) and not any(

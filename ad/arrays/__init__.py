@@ -11,8 +11,10 @@ from pullback.arrays.datatypes import *
 from pullback.arrays.elementwise import *
 from pullback.arrays.formulas import *
 from pullback.arrays.indexing import *
+from pullback.arrays.joining import *
 from pullback.arrays.manipulation import *
 from pullback.arrays.matrices import *
+from pullback.arrays.moments import *
 from pullback.arrays.padding import *
 from pullback.arrays.products import *
 from pullback.arrays.reductions import *

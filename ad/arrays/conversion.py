@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.arrays.manipulation import stack
+from pullback.arrays.joining import stack
 from pullback.arrays.promotion import ArrayLike, convert, created
 from pullback.core import dtypes as dt
 from pullback.core.devices import Device, following, resolve

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 import pullback.arrays as xp
-from pullback.arrays.promotion import ArrayLike, as_shape, as_size, beside, convert, created, operand, promote
+from pullback.arrays.axes import as_shape, as_size
+from pullback.arrays.promotion import ArrayLike, beside, convert, created, operand, promote
 from pullback.core import dtypes as dt
 from pullback.core.devices import Device, following, resolve
 from pullback.core.staging import is_staging

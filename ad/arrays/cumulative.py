@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from pullback.arrays.axes import as_axis, as_shape
 from pullback.arrays.indexing import flat_or_along
-from pullback.arrays.promotion import ArrayLike, as_axis, as_shape, convert, operand, promote
+from pullback.arrays.promotion import ArrayLike, accumulating, operand, promote
 from pullback.core import dtypes as dt
 from pullback.core.devices import following
 from pullback.core.primitive import Primitive
@@ -18,9 +19,7 @@ __all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "diff"]
 def _running(
     op: Primitive, x: ArrayLike, axis: int | None, dtype: dt.DTypeLike, initial: int | None
 ) -> Tensor:
-    x, axis = flat_or_along(op.name, x, axis)
-    default = {"b": dt.int64, "i": dt.int64, "u": dt.uint64}.get(x.dtype.kind, x.dtype)
-    x = convert(x, default if dtype is None else dt.as_dtype(dtype))
+    x, axis = flat_or_along(op.name, accumulating(x, dtype), axis)
     if x.dtype not in op.dtypes:
         raise DTypeError(f"{op.name}: dtype must be a number type; got {x.dtype}")
     y = op(x, axis=axis, reverse=False)

@@ -1,10 +1,11 @@
-"""Elementwise functions."""
+"""Elementwise functions. An entry of `pullback.ops.scalar` that has none here gets the plain one."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, overload
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -27,82 +28,6 @@ from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError, DTypeError, OutOfRangeError
 from pullback.ops import scalar, views
 from pullback.ops.elementwise import Elementwise
-
-__all__ = [
-    "abs",
-    "acos",
-    "acosh",
-    "add",
-    "asin",
-    "asinh",
-    "atan",
-    "atan2",
-    "atanh",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "ceil",
-    "complex",
-    "conj",
-    "copysign",
-    "cos",
-    "cosh",
-    "divide",
-    "equal",
-    "exp",
-    "exp2",
-    "expm1",
-    "floor",
-    "floor_divide",
-    "fmod",
-    "greater",
-    "greater_equal",
-    "hypot",
-    "imag",
-    "isclose",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "less",
-    "less_equal",
-    "log",
-    "log10",
-    "log1p",
-    "log2",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "maximum",
-    "minimum",
-    "multiply",
-    "negative",
-    "nextafter",
-    "not_equal",
-    "positive",
-    "pow",
-    "real",
-    "reciprocal",
-    "remainder",
-    "rsqrt",
-    "sign",
-    "signbit",
-    "sin",
-    "sinh",
-    "sqrt",
-    "square",
-    "stop_gradient",
-    "subtract",
-    "tan",
-    "tanh",
-    "trunc",
-    "where",
-]
-
 
 Unary: TypeAlias = Callable[[ArrayLike], Tensor]
 Binary: TypeAlias = Callable[[ArrayLike, ArrayLike], Tensor]
@@ -168,59 +93,9 @@ def _rounding(op: Elementwise) -> Unary:
     return _named(function, op, "each element")
 
 
-floor: Unary = _rounding(scalar.floor)
-ceil: Unary = _rounding(scalar.ceil)
-trunc: Unary = _rounding(scalar.trunc)
-sqrt: Unary = _unary(scalar.sqrt)
-rsqrt: Unary = _unary(scalar.rsqrt)
-exp: Unary = _unary(scalar.exp)
-exp2: Unary = _unary(scalar.exp2)
-expm1: Unary = _unary(scalar.expm1)
-log: Unary = _unary(scalar.log)
-log2: Unary = _unary(scalar.log2)
-log10: Unary = _unary(scalar.log10)
-log1p: Unary = _unary(scalar.log1p)
-sin: Unary = _unary(scalar.sin)
-cos: Unary = _unary(scalar.cos)
-tan: Unary = _unary(scalar.tan)
-sinh: Unary = _unary(scalar.sinh)
-cosh: Unary = _unary(scalar.cosh)
-tanh: Unary = _unary(scalar.tanh)
-asin: Unary = _unary(scalar.asin)
-acos: Unary = _unary(scalar.acos)
-atan: Unary = _unary(scalar.atan)
-asinh: Unary = _unary(scalar.asinh)
-acosh: Unary = _unary(scalar.acosh)
-atanh: Unary = _unary(scalar.atanh)
-abs: Unary = _unary(scalar.abs)
-sign: Unary = _unary(scalar.sign)
-square: Unary = _unary(scalar.square)
-isnan: Unary = _unary(scalar.isnan)
-isinf: Unary = _unary(scalar.isinf)
-isfinite: Unary = _unary(scalar.isfinite)
-signbit: Unary = _unary(scalar.signbit)
-bitwise_invert: Unary = _unary(scalar.bitwise_invert)
-add: Binary = _binary(scalar.add)
-multiply: Binary = _binary(scalar.multiply)
-remainder: Binary = _binary(scalar.remainder)
-fmod: Binary = _binary(scalar.fmod)
-floor_divide: Binary = _binary(scalar.floor_divide)
-maximum: Binary = _binary(scalar.maximum)
-minimum: Binary = _binary(scalar.minimum)
-hypot: Binary = _binary(scalar.hypot)
-copysign: Binary = _binary(scalar.copysign)
-nextafter: Binary = _binary(scalar.nextafter)
-logaddexp: Binary = _binary(scalar.logaddexp)
-atan2: Binary = _binary(scalar.atan2)
-equal: Binary = _comparison(scalar.equal)
-not_equal: Binary = _comparison(scalar.not_equal)
-less: Binary = _comparison(scalar.less)
-less_equal: Binary = _comparison(scalar.less_equal)
-bitwise_and: Binary = _binary(scalar.bitwise_and)
-bitwise_or: Binary = _binary(scalar.bitwise_or)
-bitwise_xor: Binary = _binary(scalar.bitwise_xor)
-bitwise_left_shift: Binary = _binary(scalar.bitwise_left_shift)
-bitwise_right_shift: Binary = _binary(scalar.bitwise_right_shift)
+floor, ceil, trunc = map(_rounding, (scalar.floor, scalar.ceil, scalar.trunc))
+equal, not_equal = map(_comparison, (scalar.equal, scalar.not_equal))
+less, less_equal = map(_comparison, (scalar.less, scalar.less_equal))
 complex: Binary = _binary(scalar.complex)
 
 
@@ -266,8 +141,8 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """`x1 ** x2`. Whole-number powers have exact derivatives of every order, at 0 too."""
     if type(x2) in (int, float) and isinstance(x1, Tensor):
         if x2 in (2, 3, 4) and x1.dtype.kind in ("fc" if type(x2) is float else "fciu"):
-            y = square(x1)
-            return y if x2 == 2 else y * x1 if x2 == 3 else square(y)
+            y = xp.square(x1)
+            return y if x2 == 2 else y * x1 if x2 == 3 else xp.square(y)
         if x2 < 0 and type(x2) is int and x1.dtype.kind in "biu":
             raise ArgumentError(f"pow: an integer to the power {x2} is no integer; write {float(x2)}")
     return apply(scalar.pow, x1, x2)
@@ -312,20 +187,8 @@ def isclose(
 ) -> Tensor:
     """Whether `abs(a - b) <= atol + rtol * abs(b)`. An infinity is close only to itself."""
     a, b = (inexact(x.detach()) for x in promote("isclose", a, b))
-    close: Tensor = ((abs(a - b) <= atol + rtol * abs(b)) & isfinite(b)) | (a == b)
-    return close | (isnan(a) & isnan(b)) if equal_nan else close
-
-
-def by_parts(function: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
-    """`function(x, *args)`, applied to the real and imaginary parts apart if `x` is complex."""
-    if x.spec.dtype.kind != "c":
-        return function(x, *args)
-    return complex(function(x.real, *args), function(x.imag, *args))
-
-
-def abs_squared(x: Tensor) -> Tensor:
-    """`abs(x) ** 2` as a polynomial, with no kink to differentiate through."""
-    return square(x.real) + square(x.imag) if x.dtype.kind == "c" else square(x)
+    close: Tensor = ((xp.abs(a - b) <= atol + rtol * xp.abs(b)) & xp.isfinite(b)) | (a == b)
+    return close | (xp.isnan(a) & xp.isnan(b)) if equal_nan else close
 
 
 def real(x: ArrayLike, /) -> Tensor:
@@ -371,11 +234,55 @@ def stop_gradient(x: Any) -> Any:
     )
 
 
-def multiply_tangent(tangent: Tensor, partial: ArrayLike) -> Tensor:
-    """A product for derivative rules: zero times anything, even infinity or NaN, is zero."""
-    return tangent if type(partial) is int and partial == 1 else apply(scalar.zmul, tangent, partial)
-
-
-def divide_tangent(tangent: Tensor, divisor: ArrayLike) -> Tensor:
-    """A quotient for derivative rules: zero over anything is zero, and so is anything over infinity."""
-    return apply(scalar.zdiv, tangent, divisor)
+if TYPE_CHECKING:  # type checkers and editors cannot follow the table, and take their hints from here
+    abs: Unary
+    acos: Unary
+    acosh: Unary
+    asin: Unary
+    asinh: Unary
+    atan: Unary
+    atanh: Unary
+    bitwise_invert: Unary
+    cos: Unary
+    cosh: Unary
+    exp: Unary
+    exp2: Unary
+    expm1: Unary
+    isfinite: Unary
+    isinf: Unary
+    isnan: Unary
+    log: Unary
+    log10: Unary
+    log1p: Unary
+    log2: Unary
+    rsqrt: Unary
+    sign: Unary
+    signbit: Unary
+    sin: Unary
+    sinh: Unary
+    sqrt: Unary
+    square: Unary
+    tan: Unary
+    tanh: Unary
+    add: Binary
+    atan2: Binary
+    bitwise_and: Binary
+    bitwise_left_shift: Binary
+    bitwise_or: Binary
+    bitwise_right_shift: Binary
+    bitwise_xor: Binary
+    copysign: Binary
+    floor_divide: Binary
+    fmod: Binary
+    hypot: Binary
+    logaddexp: Binary
+    maximum: Binary
+    minimum: Binary
+    multiply: Binary
+    nextafter: Binary
+    remainder: Binary
+else:
+    for _op, _arity in scalar.PUBLIC.items():
+        globals().setdefault(_op.name, (_unary if _arity == 1 else _binary)(_op))
+    _functions = {name: f for name, f in globals().items() if isinstance(f, FunctionType)}
+    __all__ = [name for name, f in _functions.items() if name[0] != "_" and f.__module__ == __name__]

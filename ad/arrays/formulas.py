@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from pullback.arrays import elementwise as ew
+from pullback.arrays.parts import by_parts
 from pullback.arrays.promotion import ArrayLike, apply, inexact, operand, promote
 from pullback.core import dtypes as dt
 from pullback.core.tensor import Tensor
@@ -66,7 +67,7 @@ def fabs(x: ArrayLike, /) -> Tensor:
 
 def rint(x: ArrayLike, /) -> Tensor:
     """The nearest whole number, as a float; halves go to the even one."""
-    return ew.by_parts(lambda part: apply(scalar.rint, part), operand(x))
+    return by_parts(lambda part: apply(scalar.rint, part), operand(x))
 
 
 def round(x: ArrayLike, /, decimals: int = 0) -> Tensor:
@@ -84,7 +85,7 @@ def round(x: ArrayLike, /, decimals: int = 0) -> Tensor:
         y = rint(part * scale) / scale if decimals > 0 else rint(part / scale) * scale
         return ew.where(ew.isfinite(y), y, part.detach())  # too large to scale, so already whole
 
-    return ew.by_parts(rounded, x)
+    return by_parts(rounded, x)
 
 
 around = round
@@ -154,7 +155,7 @@ def nan_to_num(
     def finite(y: Tensor) -> Tensor:
         return ew.where(y != y, float(nan), ew.where(y == math.inf, high, ew.where(y == -math.inf, low, y)))
 
-    return ew.by_parts(finite, values)
+    return by_parts(finite, values)
 
 
 def deg2rad(x: ArrayLike, /) -> Tensor:

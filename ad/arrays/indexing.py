@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pullback.arrays.promotion import ArrayLike, as_axis, common_dtype, convert, operand, promote
+from pullback.arrays.axes import as_axis
+from pullback.arrays.promotion import ArrayLike, common_dtype, convert, operand, promote
 from pullback.arrays.selection import Selection, as_indices, as_tensor, counted_from_front, out_of_range
 from pullback.core import dtypes as dt
 from pullback.core.devices import following

@@ -1,25 +1,14 @@
-"""Changing shapes, and joining and splitting tensors."""
+"""Changing the shape of a tensor, or the order of its elements."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from pullback.arrays.promotion import (
-    ArrayLike,
-    Axes,
-    as_axes,
-    as_axis,
-    as_shape,
-    as_size,
-    beside,
-    operand,
-    promote,
-)
+from pullback.arrays.axes import Axes, as_axes, as_axis, as_shape, as_size
+from pullback.arrays.promotion import ArrayLike, beside, operand
 from pullback.core import spec
 from pullback.core.spec import Shape
 from pullback.core.tensor import Tensor
@@ -27,21 +16,15 @@ from pullback.errors import ArgumentError, ShapeError
 from pullback.ops import assemble, views
 
 __all__ = [
-    "append",
-    "array_split",
     "atleast_1d",
     "atleast_2d",
     "broadcast_arrays",
     "broadcast_shapes",
     "broadcast_to",
-    "column_stack",
-    "concat",
-    "concatenate",
     "expand_dims",
     "flip",
     "fliplr",
     "flipud",
-    "hstack",
     "matrix_transpose",
     "moveaxis",
     "ndim",
@@ -51,14 +34,10 @@ __all__ = [
     "roll",
     "shape",
     "size",
-    "split",
     "squeeze",
-    "stack",
     "swapaxes",
     "tile",
     "transpose",
-    "unstack",
-    "vstack",
 ]
 
 
@@ -200,20 +179,10 @@ def tile(x: ArrayLike, /, reps: Any) -> Tensor:
     return y
 
 
-def sliced(x: Tensor, picks: Mapping[int, range]) -> Tensor:
-    """The elements of `x` in a range of each of some axes."""
-    whole = [range(n) for n in x.shape]
-    ranges = [picks.get(axis, full) or range(0) for axis, full in enumerate(whole)]
-    if ranges == whole:
-        return x
-    starts, steps = tuple(r.start for r in ranges), tuple(r.step for r in ranges)
-    return views.slice_(x, starts=starts, steps=steps, shape=tuple(map(len, ranges)))
-
-
 def flip(x: ArrayLike, /, axis: Axes = None) -> Tensor:
     """`x` reversed along `axis`; by default, along all."""
     x = operand(x)
-    return sliced(x, {a: range(x.shape[a])[::-1] for a in as_axes("flip", axis, x.ndim)})
+    return views.sliced(x, {a: range(x.shape[a])[::-1] for a in as_axes("flip", axis, x.ndim)})
 
 
 def flipud(x: ArrayLike, /) -> Tensor:
@@ -238,86 +207,6 @@ def roll(x: ArrayLike, /, shift: Any, axis: Axes = None) -> Tensor:
         n = y.shape[along]
         if cut := n and -shifts[i % len(shifts)] % n:
             y = assemble.concatenate(
-                *(sliced(y, {along: r}) for r in (range(cut, n), range(cut))), axis=along
+                *(views.sliced(y, {along: r}) for r in (range(cut, n), range(cut))), axis=along
             )
     return y
-
-
-def _parts(name: str, arrays: Iterable[ArrayLike]) -> list[Tensor]:
-    if not (parts := list(arrays)):
-        raise ShapeError(f"{name}: needs at least one tensor")
-    xs = promote(name, *parts)
-    placed = next((x for x in xs if x.engine), None)
-    return [x if x.engine else beside(x, placed) for x in xs]
-
-
-def concat(arrays: Iterable[ArrayLike], /, axis: int | None = 0) -> Tensor:
-    """Join tensors along an existing axis. With `axis=None` they are flattened first."""
-    xs = _parts("concat", arrays)
-    if axis is None:
-        xs, axis = [ravel(x) for x in xs], 0
-    if not xs[0].ndim:
-        raise ShapeError("concat: 0-d tensors have no axis to join along; use stack")
-    axis = as_axis("concat", axis, xs[0].ndim)
-    return assemble.concatenate(*xs, axis=axis) if len(xs) > 1 else xs[0]
-
-
-concatenate = concat
-
-
-def stack(arrays: Iterable[ArrayLike], /, axis: int = 0) -> Tensor:
-    """Join tensors of one shape along a new axis."""
-    xs = _parts("stack", arrays)
-    if len(shapes := {x.shape for x in xs}) > 1:
-        raise ShapeError(f"stack: shapes must be equal; got {sorted(shapes)}. Pad them, or use concat")
-    axis = as_axis("stack", axis, xs[0].ndim + 1)
-    grown = (*xs[0].shape[:axis], 1, *xs[0].shape[axis:])
-    return concat([views.reshape(x, shape=grown) for x in xs], axis)
-
-
-def append(x: ArrayLike, values: ArrayLike, /, axis: int | None = None) -> Tensor:
-    """`x` followed by `values`."""
-    return concat([x, values], axis)
-
-
-def vstack(arrays: Iterable[ArrayLike], /) -> Tensor:
-    """Join tensors along the first axis, with vectors as rows."""
-    return concat([atleast_2d(x) for x in _parts("vstack", arrays)])
-
-
-def hstack(arrays: Iterable[ArrayLike], /) -> Tensor:
-    """Join tensors along the second axis, or vectors end to end."""
-    xs = [atleast_1d(x) for x in _parts("hstack", arrays)]
-    return concat(xs, int(xs[0].ndim > 1))
-
-
-def column_stack(arrays: Iterable[ArrayLike], /) -> Tensor:
-    """Join tensors along the second axis, with vectors as columns."""
-    return concat([x if x.ndim > 1 else atleast_2d(x).T for x in _parts("column_stack", arrays)], 1)
-
-
-def array_split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
-    """Cut `x` before each of some indices, or into a number of parts whose sizes differ by at most 1."""
-    x = operand(x)
-    axis = as_axis("split", axis, x.ndim)
-    cuts, n = list(as_shape("split", indices_or_sections)), x.shape[axis]
-    if not np.iterable(indices_or_sections):
-        if (count := cuts[0]) < 1:
-            raise ArgumentError(f"split: the number of parts must be positive; got {count}")
-        cuts = [i * (n // count) + min(i, n % count) for i in range(1, count)]
-    return [sliced(x, {axis: range(n)[a:b]}) for a, b in itertools.pairwise([0, *cuts, n])]
-
-
-def split(x: ArrayLike, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
-    """Cut `x` before each of some indices, or into a number of equal parts."""
-    parts = array_split(x, indices_or_sections, axis)
-    if not np.iterable(indices_or_sections) and size(x, axis) % len(parts):
-        raise ShapeError(f"split: {len(parts)} does not divide axis {axis} of {shape(x)}; use array_split")
-    return parts
-
-
-def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Tensor, ...]:
-    """The slices of `x` along `axis`: the inverse of `stack`."""
-    x = operand(x)
-    axis = as_axis("unstack", axis, x.ndim)
-    return tuple(squeeze(sliced(x, {axis: range(i, i + 1)}), axis) for i in range(x.shape[axis]))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from pullback.arrays.axes import as_shape
 from pullback.arrays.creation import tri
-from pullback.arrays.manipulation import moveaxis, sliced
-from pullback.arrays.promotion import ArrayLike, as_shape, operand
+from pullback.arrays.manipulation import moveaxis
+from pullback.arrays.promotion import ArrayLike, operand
 from pullback.arrays.reductions import sum
 from pullback.core import dtypes as dt
 from pullback.core.tensor import Tensor
@@ -46,7 +47,7 @@ def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -
     x = moveaxis(x, (axis1, axis2), (-2, -1))
     *batch, rows, columns = x.shape
     places = _flat_diagonal(rows, columns, *as_shape("diagonal", offset))
-    return sliced(views.reshaped(x, (*batch, rows * columns)), {len(batch): places})
+    return views.sliced(views.reshaped(x, (*batch, rows * columns)), {len(batch): places})
 
 
 def diag(x: ArrayLike, /, k: int = 0) -> Tensor:

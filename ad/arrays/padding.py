@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from pullback.arrays.axes import as_shape
 from pullback.arrays.indexing import flat_or_along, in_dtype_of
-from pullback.arrays.promotion import ArrayLike, as_shape, convert, operand
+from pullback.arrays.promotion import ArrayLike, convert, operand
 from pullback.arrays.selection import as_indices, as_tensor, known
 from pullback.core import dtypes as dt
 from pullback.core.devices import following

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from pullback.arrays.promotion import ArrayLike, Axes, as_axes, as_axis, promote
+from pullback.arrays.axes import Axes, as_axes, as_axis
+from pullback.arrays.promotion import ArrayLike, promote
 from pullback.core.spec import Shape, broadcast_shapes
 from pullback.core.tensor import Tensor
 from pullback.errors import ShapeError

@@ -1,9 +1,8 @@
-"""From what users pass to the canonical operands of a primitive: NumPy 2's promotion, and axes."""
+"""From what users pass to the canonical operands of a primitive: NumPy 2's promotion."""
 
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,17 +11,15 @@ import numpy as np
 import pullback.arrays as xp
 from pullback.core import dtypes as dt
 from pullback.core.devices import resolve
-from pullback.core.spec import Shape
 from pullback.core.staging import is_staging
 from pullback.core.tensor import Tensor
-from pullback.errors import AxisError, DTypeError, OutOfRangeError, ShapeError, TracerError
+from pullback.errors import DTypeError, OutOfRangeError
 from pullback.ops import scalar
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.transfer import place
 from pullback.ops.views import literal
 
 ArrayLike = Any
-Axes = int | Sequence[int] | None
 
 
 def operand(x: ArrayLike) -> Tensor:
@@ -51,6 +48,15 @@ def inexact(x: ArrayLike, dtype: dt.DTypeLike = None) -> Tensor:
     if dtype is not None:
         return convert(x, (dt.complex_of if x.dtype.kind == "c" else dt.inexact_of)(dt.as_dtype(dtype)))
     return x if x.spec.dtype.kind in "fc" else convert(x, dt.float64)
+
+
+_WIDENED = {"b": dt.int64, "i": dt.int64, "u": dt.uint64}
+
+
+def accumulating(x: ArrayLike, dtype: dt.DTypeLike) -> Tensor:
+    """`x` in the dtype of its sums and products: `dtype`, or by default its own, with integers in 64 bits."""
+    x = operand(x)
+    return convert(x, _WIDENED.get(x.spec.dtype.kind, x.spec.dtype) if dtype is None else dt.as_dtype(dtype))
 
 
 def convert(x: Tensor, dtype: dt.DType) -> Tensor:
@@ -141,46 +147,3 @@ def _number_kind(x: object) -> type:
 def created(x: Tensor, device: Any = None) -> Tensor:
     """A new tensor that may have no device yet, on `device` or the default one."""
     return x if is_staging() else place(x, resolve(device))
-
-
-def as_axis(name: str, axis: Any, ndim: int) -> int:
-    """`axis` counted from the front."""
-    try:
-        index = operator.index(axis)
-    except TracerError:
-        raise
-    except TypeError:
-        raise DTypeError(f"{name}: an axis must be an integer; got {axis!r}") from None
-    if not -ndim <= index < ndim:
-        raise AxisError(f"{name}: axis {index} is out of range for a tensor with {ndim} axes")
-    return index % ndim
-
-
-def as_axes(name: str, axis: Axes, ndim: int) -> Shape:
-    """Distinct axes counted from the front, in the order given. None means all."""
-    if axis is None:
-        return tuple(range(ndim))
-    if isinstance(axis, int) or not np.iterable(axis):
-        return (as_axis(name, axis, ndim),)
-    axes = tuple([as_axis(name, a, ndim) for a in axis])
-    if len(set(axes)) != len(axes):
-        raise AxisError(f"{name}: axes {axis} name one axis twice")
-    return axes
-
-
-def as_shape(name: str, shape: Any) -> Shape:
-    """An int or a sequence of ints as a tuple of Python ints."""
-    try:
-        return tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
-    except TracerError:
-        raise
-    except TypeError:
-        raise DTypeError(f"{name}: needs an integer or a sequence of integers; got {shape!r}") from None
-
-
-def as_size(name: str, size: Any) -> int:
-    """A count as a Python int."""
-    (count,) = as_shape(name, (size,))
-    if count < 0:
-        raise ShapeError(f"{name}: a size or a count cannot be negative; got {count}")
-    return count

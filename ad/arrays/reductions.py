@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 from typing import Any
 
-import numpy as np
-
 from pullback.arrays import elementwise as ew
+from pullback.arrays.axes import Axes, as_axes
 from pullback.arrays.creation import full_like
-from pullback.arrays.promotion import ArrayLike, Axes, as_axes, beside, convert, inexact, operand
+from pullback.arrays.parts import abs_squared
+from pullback.arrays.promotion import ArrayLike, accumulating, beside, convert, operand
 from pullback.core import dtypes as dt
 from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError
@@ -24,20 +23,15 @@ __all__ = [
     "amin",
     "any",
     "array_equal",
-    "average",
     "max",
-    "mean",
     "min",
     "nanmax",
-    "nanmean",
     "nanmin",
     "nansum",
     "prod",
     "ptp",
-    "std",
     "sum",
     "sum_of_squares",
-    "var",
 ]
 
 
@@ -52,14 +46,6 @@ def _reduce(
     return op(x, axes=axes, keepdims=bool(keepdims)) if axes else x.weakened(False)
 
 
-_WIDENED = {"b": dt.int64, "i": dt.int64, "u": dt.uint64}
-
-
-def _widened(x: ArrayLike, dtype: dt.DTypeLike) -> Tensor:
-    x = operand(x)
-    return convert(x, _WIDENED.get(x.spec.dtype.kind, x.spec.dtype) if dtype is None else dt.as_dtype(dtype))
-
-
 def sum(
     x: ArrayLike,
     /,
@@ -70,7 +56,7 @@ def sum(
     where: ArrayLike = None,
 ) -> Tensor:
     """The sum over `axis`. Integers are summed in 64 bits."""
-    return _reduce(reduce_sum, _widened(x, dtype), axis, keepdims, where, 0)
+    return _reduce(reduce_sum, accumulating(x, dtype), axis, keepdims, where, 0)
 
 
 def prod(
@@ -83,7 +69,7 @@ def prod(
     where: ArrayLike = None,
 ) -> Tensor:
     """The product over `axis`. Its derivatives are exact at zeros."""
-    return _reduce(reduce_prod, _widened(x, dtype), axis, keepdims, where, 1)
+    return _reduce(reduce_prod, accumulating(x, dtype), axis, keepdims, where, 1)
 
 
 def _extremum(op: Reduction, x: Tensor, axis: Axes, keepdims: bool, initial: Any, where: ArrayLike) -> Tensor:
@@ -159,109 +145,7 @@ def array_equal(a: ArrayLike, b: ArrayLike, equal_nan: bool = False) -> Tensor:
 
 def sum_of_squares(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The sum of `abs(x) ** 2` over `axis`. Unlike that formula, it has its true Hessian at zero."""
-    return sum(ew.abs_squared(_widened(x, None)), axis, keepdims=keepdims)
-
-
-def _count(name: str, x: Tensor, axis: Axes, keepdims: bool, where: ArrayLike) -> Any:
-    """How many elements each result is made from: an int, or with a mask a tensor."""
-    if where is None:
-        return math.prod([x.shape[a] for a in as_axes(name, axis, x.ndim)])
-    mask = views.broadcasted(beside(where, x), x.shape)
-    return convert(sum(convert(mask, dt.bool_), axis, keepdims=keepdims), dt.real_of(x.dtype))
-
-
-def mean(
-    x: ArrayLike,
-    /,
-    axis: Axes = None,
-    dtype: dt.DTypeLike = None,
-    *,
-    keepdims: bool = False,
-    where: ArrayLike = None,
-) -> Tensor:
-    """The mean over `axis`; NaN if there is no element."""
-    x = inexact(x) if dtype is None else convert(operand(x), dt.as_dtype(dtype))
-    count = _count("mean", x, axis, keepdims, where)
-    return convert(ew.by_parts(ew.divide, sum(x, axis, keepdims=keepdims, where=where), count), x.dtype)
-
-
-def average(
-    x: ArrayLike, /, axis: Axes = None, weights: ArrayLike = None, *, keepdims: bool = False
-) -> Tensor:
-    """The mean with `weights`, which have the shape of `x` or of its `axis`."""
-    if weights is None:
-        return mean(x, axis, keepdims=keepdims)
-    x, w = inexact(x), beside(weights, x)
-    if w.shape != x.shape:
-        axes = as_axes("average", axis, x.ndim)
-        if w.shape != tuple(x.shape[a] for a in axes):
-            raise ArgumentError(f"average: weights {w.spec} match neither {x.spec} nor its axis {axis}")
-        w = views.transposed(w, [axes.index(a) for a in sorted(axes)])
-        w = views.reshaped(w, [n if a in axes else 1 for a, n in enumerate(x.shape)])
-    return sum(x * w, axis, keepdims=keepdims) / sum(w, axis, keepdims=keepdims)
-
-
-def _deviations(x: Tensor, axis: Axes, where: ArrayLike) -> Tensor:
-    """`x` less its mean. The first mean is off by a rounding of `x`, which may dwarf the spread."""
-    room = 2.0 ** x.size.bit_length()  # for the sum not to overflow
-    x = x - mean(x.detach() * (1 / room), axis, keepdims=True, where=where) * room
-    x = x - mean(x, axis, keepdims=True, where=where)
-    return x if where is None else ew.where(where, x, 0)
-
-
-def _freedom(
-    name: str, x: Tensor, axis: Axes, keepdims: bool, where: ArrayLike, ddof: Any, correction: Any
-) -> Any:
-    if ddof and correction is not None:
-        raise ArgumentError(f"{name}: ddof and correction mean the same; pass one of them")
-    count = _count(name, x, axis, keepdims, where) - float(correction or ddof)
-    return builtins.max(count, 0.0) if where is None else ew.maximum(count, 0.0)
-
-
-def var(
-    x: ArrayLike,
-    /,
-    axis: Axes = None,
-    dtype: dt.DTypeLike = None,
-    *,
-    ddof: float = 0,
-    correction: float | None = None,
-    keepdims: bool = False,
-    where: ArrayLike = None,
-) -> Tensor:
-    """The variance over `axis`: squared deviations, summed, over their count less `correction` or `ddof`."""
-    x = inexact(x, dtype)
-    freedom = _freedom("var", x, axis, keepdims, where, ddof, correction)
-    total = sum_of_squares(_deviations(x, axis, where), axis, keepdims=keepdims)
-    return _spread(total, freedom)
-
-
-def _spread(total: Tensor, freedom: Any) -> Tensor:
-    """`total / freedom`, and NaN where there is no degree of freedom."""
-    return total / (
-        freedom or math.nan if isinstance(freedom, float) else ew.where(freedom > 0, freedom, math.nan)
-    )
-
-
-def std(
-    x: ArrayLike,
-    /,
-    axis: Axes = None,
-    dtype: dt.DTypeLike = None,
-    *,
-    ddof: float = 0,
-    correction: float | None = None,
-    keepdims: bool = False,
-    where: ArrayLike = None,
-) -> Tensor:
-    """The root of `var`, even where that overflows or underflows. Its derivative is 0 where it is 0."""
-    x = inexact(x, dtype)
-    freedom = _freedom("std", x, axis, True, where, ddof, correction)
-    x = _deviations(x, axis, where)
-    scale = max(ew.abs(x.detach()), axis, keepdims=True, initial=float(np.finfo(x.dtype).smallest_normal))
-    total = sum_of_squares(ew.by_parts(ew.divide, x, scale), axis, keepdims=True)
-    root = ew.sqrt(_spread(ew.where(total == 0, 0, total), freedom)) * scale
-    return root if keepdims else views.reshaped(root, dropped(x.shape, as_axes("std", axis, x.ndim)))
+    return sum(abs_squared(accumulating(x, None)), axis, keepdims=keepdims)
 
 
 def nansum(
@@ -270,14 +154,6 @@ def nansum(
     """The sum of the elements that are not NaN."""
     x = operand(x)
     return sum(x, axis, dtype, keepdims=keepdims, where=x == x)
-
-
-def nanmean(
-    x: ArrayLike, /, axis: Axes = None, dtype: dt.DTypeLike = None, *, keepdims: bool = False
-) -> Tensor:
-    """The mean of the elements that are not NaN."""
-    x = operand(x)
-    return mean(x, axis, dtype, keepdims=keepdims, where=x == x)
 
 
 def _skipping_nan(op: Reduction, x: Tensor, axis: Axes, keepdims: bool, loser: float) -> Tensor:

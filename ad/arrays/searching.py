@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
+from pullback.arrays.axes import Axes, as_axes, as_shape
 from pullback.arrays.indexing import flat_or_along, take
-from pullback.arrays.promotion import ArrayLike, Axes, as_axes, as_shape, convert, operand, promote
+from pullback.arrays.promotion import ArrayLike, convert, operand, promote
 from pullback.arrays.selection import as_tensor, positions_of
 from pullback.core import dtypes as dt
 from pullback.core.devices import following

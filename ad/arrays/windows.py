@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pullback.arrays import reductions
+import pullback.arrays as xp
+from pullback.arrays.axes import Axes, as_axes, as_shape
 from pullback.arrays.indexing import in_dtype_of
 from pullback.arrays.padding import pad, pairs_per_axis
-from pullback.arrays.promotion import ArrayLike, Axes, as_axes, as_shape, convert, operand
+from pullback.arrays.promotion import ArrayLike, convert, operand
 from pullback.arrays.selection import as_indices
 from pullback.core import dtypes as dt
 from pullback.core.devices import following
@@ -168,7 +169,7 @@ def reduce_window(
         margins = [widths.get(a, (0, 0)) for a in range(x.ndim)]
         padded = pad(values, margins, constant_values=_identity(how, values.dtype))
         inside = tuple(range(x.ndim, x.ndim + len(axes)))
-        return getattr(reductions, how)(_slid(name, padded, axes, sizes, steps), inside)  # type: ignore[no-any-return]
+        return getattr(xp, how)(_slid(name, padded, axes, sizes, steps), inside)  # type: ignore[no-any-return]
 
     if reducer != "mean" or not any(map(any, widths.values())):
         return reduced(x, reducer)

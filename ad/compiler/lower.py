@@ -13,7 +13,6 @@ from pullback.compiler.region import Access, Node, Region, Sink, Space, fused
 from pullback.core.dtypes import int64
 from pullback.core.program import Atom, Equation, Literal, Var
 from pullback.core.state import setting
-from pullback.core.tensor import Tensor
 from pullback.ops import views
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.reduce import Reduction
@@ -46,7 +45,7 @@ class _Lowering:
         if isinstance(atom, Literal) and all(
             abs(part.item()) in _COMPILED_IN for part in (atom.value.real, atom.value.imag)
         ):
-            return self.graph.lift(Tensor(atom.value, atom.spec, None))
+            return self.graph.lift(atom.tensor)
         number = self.operand(atom)
         if isinstance(atom, Literal) or atom in self.by_value:
             return self.graph.read("scalar", dtype, number)

@@ -14,7 +14,6 @@ from pullback.core.program import Equation, Program, Var
 from pullback.core.spec import Spec
 from pullback.core.state import State, state
 from pullback.core.tensor import Tensor, Trace
-from pullback.errors import DTypeError
 
 _Plan = tuple[Callable[..., Sequence[Any]], tuple[Spec, ...], Engine | None]
 _plans: BoundedCache[Hashable, _Plan] = BoundedCache(8192)
@@ -61,9 +60,7 @@ class EagerTrace(Trace):
         try:
             plan = cache.get(key)
         except TypeError as error:
-            raise DTypeError(
-                f"{op.name}: parameters must be hashable; use tuples, not lists ({error})"
-            ) from None
+            raise op.unhashable(error) from None
         run, specs, engine = plan or cache.put(key, _plan(op, operands, params))
         if op.multiple:
             return tuple([Tensor(data, spec, engine) for data, spec in zip(run(*inputs), specs)])

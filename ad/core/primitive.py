@@ -159,6 +159,10 @@ class Op(Generic[R]):
             raise MissingRuleError(f"{self.name} has no {kind} rule; declare one, or give it a decomposition")
         return rule
 
+    def unhashable(self, error: TypeError) -> DTypeError:
+        """The error for parameters that cannot key a cache."""
+        return DTypeError(f"{self.name}: parameters must be hashable; use tuples, not lists ({error})")
+
     def unpack(self, result: Any) -> tuple[Any, ...]:
         """What the op or one of its rules returns, as a tuple."""
         return tuple(result) if self.multiple else (result,)

@@ -34,6 +34,10 @@ class Literal:
     def __init__(self, value: Array, spec: Spec) -> None:
         self.value, self.spec, self.key = value, spec, (spec, value.tobytes())
 
+    @property
+    def tensor(self) -> Tensor:
+        return Tensor(self.value, self.spec, None)
+
 
 Atom: TypeAlias = Var | Literal
 
@@ -75,7 +79,7 @@ class Program:
         values.update((var, Tensor(array, var.spec, None)) for var, array in self.constants.items())
 
         def read(atom: Atom) -> Tensor:
-            return Tensor(atom.value, atom.spec, None) if isinstance(atom, Literal) else values[atom]
+            return atom.tensor if isinstance(atom, Literal) else values[atom]
 
         with following(inputs):
             for equation, dead in zip(self.equations, self.last_uses):
@@ -123,6 +127,12 @@ class Program:
         """For each input, whether an equation or an output reads it."""
         read = set(self.outputs).union(*(equation.inputs for equation in self.equations))
         return [var in read for var in self.inputs]
+
+    def free_variables(self) -> list[Var]:
+        """Those that it reads and does not define, if it is a part of another program."""
+        own = set(self.variables())
+        read = dict.fromkeys([*(atom for e in self.equations for atom in e.inputs), *self.outputs])
+        return [atom for atom in read if isinstance(atom, Var) and atom not in own]
 
     def variables(self) -> Iterator[Var]:
         """Every variable, in order of definition."""

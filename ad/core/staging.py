@@ -12,7 +12,7 @@ from pullback.core.program import Atom, Equation, Literal, Program, Var
 from pullback.core.spec import Spec
 from pullback.core.state import setting, state
 from pullback.core.tensor import Tensor, Trace, Tracer
-from pullback.errors import DTypeError, TracerError
+from pullback.errors import TracerError
 
 _inferred: BoundedCache[Hashable, tuple[Spec, ...]] = BoundedCache(8192)
 
@@ -61,9 +61,7 @@ class StagingTrace(Trace):
         try:
             results = _inferred.get(key)
         except TypeError as error:
-            raise DTypeError(
-                f"{op.name}: parameters must be hashable; use tuples, not lists ({error})"
-            ) from None
+            raise op.unhashable(error) from None
         if results is None:
             results = op.infer(specs, params)
             if not op.compiled:  # the key would keep its programs alive

@@ -27,9 +27,7 @@ from pullback.ops import views
 _ALIAS = Routine("reshape", lambda *_: None)
 _SMALL_BYTES = 1 << 20
 _KEPT_BYTES = 1 << 28  # a larger arena is freed after its call
-_arenas: list[
-    Array
-] = []  # those not in use, which all programs share: one for each thread that has overlapped
+_arenas: list[Array] = []  # those not in use, which all programs share
 _NO_FAILURES = np.zeros(2, int64)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 import pullback.arrays as xp
-from pullback.arrays.elementwise import multiply_tangent as gated  # a shut gate passes nothing, even infinity
 from pullback.arrays.promotion import ArrayLike, inexact, promote
+from pullback.arrays.tangents import multiply_tangent as gated
 from pullback.core.dtypes import FLOAT, INEXACT, REAL
 from pullback.core.tensor import Tensor
 from pullback.errors import ShapeError

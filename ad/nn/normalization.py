@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 import pullback.arrays as xp
-from pullback.arrays.promotion import ArrayLike, Axes, as_axes, as_axis, beside
+from pullback.arrays.axes import Axes, as_axes, as_axis
+from pullback.arrays.promotion import ArrayLike, beside
 from pullback.core.dtypes import FLOAT
 from pullback.core.spec import Shape
 from pullback.core.tensor import Tensor

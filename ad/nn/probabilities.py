@@ -6,18 +6,9 @@ import math
 from typing import Any
 
 import pullback.arrays as xp
-from pullback.arrays.elementwise import multiply_tangent as weighted  # no weight, no term: not even infinity
-from pullback.arrays.promotion import (
-    ArrayLike,
-    Axes,
-    as_axes,
-    as_axis,
-    as_size,
-    beside,
-    inexact,
-    operand,
-    promote,
-)
+from pullback.arrays.axes import Axes, as_axes, as_axis, as_size
+from pullback.arrays.promotion import ArrayLike, beside, inexact, operand, promote
+from pullback.arrays.tangents import multiply_tangent as weighted
 from pullback.core import dtypes as dt
 from pullback.core.failure import Failure
 from pullback.core.tensor import Tensor

@@ -46,12 +46,7 @@ def flat_position(shape: Shape, strides: Shape) -> Tensor:
 
 def span(x: Tensor, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
     """The elements of `x` at `range(start, stop, step)` along `axis`."""
-    if range(start, stop, step) == range(x.shape[axis]):
-        return x
-    starts, steps = resized((0,) * x.ndim, axis, start), resized((1,) * x.ndim, axis, step)
-    return views.slice_(
-        x, starts=starts, steps=steps, shape=resized(x.shape, axis, len(range(start, stop, step)))
-    )
+    return views.sliced(x, {axis: range(start, stop, step)})
 
 
 unslice.def_infer(lambda x, *, starts, steps, shape: x.with_shape(shape))

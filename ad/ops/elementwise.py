@@ -103,7 +103,7 @@ def elementwise(
 
 def _chain_rule(partials: Sequence[Rule | None]) -> Rule:
     def jvp(tangents: Sequence[Tensor | None], y: Tensor, *operands: Tensor, **params: Any) -> Tensor | None:
-        from pullback.arrays.elementwise import multiply_tangent
+        from pullback.arrays.tangents import multiply_tangent
 
         terms = (
             multiply_tangent(tangent, partial(y, *operands, **params))

@@ -36,15 +36,21 @@ from pullback.ops.views import literal
 Tangents = tuple[Tensor | None, ...]
 
 
-def _op(name: str, dtypes: Any = INEXACT, **entry: Any) -> Elementwise:
+PUBLIC: dict[Elementwise, int] = {}  # the entries that are functions of `pullback`, with their arities
+
+
+def _op(name: str, dtypes: Any = INEXACT, public: bool = True, **entry: Any) -> Elementwise:
     """An entry. NumPy's, each backend's and `pairs`' functions of the same name are the defaults."""
-    entry.setdefault("numpy", getattr(np, name, None))
+    numpy = entry.setdefault("numpy", getattr(np, name, None))
+    arity = len(entry.get("partials", ())) or getattr(numpy, "nin", 1)
     if "expand" not in entry:
-        operands = ", ".join(f"{{{i}}}" for i in range(getattr(entry["numpy"], "nin", 1)))
+        operands = ", ".join(f"{{{i}}}" for i in range(arity))
         entry = {"cuda": f"{name}({operands})", "cpu": f"{name}({operands})"} | entry
     entry.setdefault("complex", getattr(pairs, name, None))
     op = core.add(elementwise(name, dtypes=dtypes, **entry))
     op.complex_numpy = getattr(complex_numpy, name, None)
+    if public:
+        PUBLIC[op] = arity
     return op
 
 
@@ -113,10 +119,20 @@ divide = _op("divide", jvp=_quotient_jvp, **_everywhere("{0} / {1}"))
 negative = _op("negative", NUMBER, cuda={"f": "-{0}", "i u": "0 - ({U}){0}"}, cpu="-{0}")
 # The product and the quotient in which zero times anything, even infinity or NaN, is zero.
 zmul = _op(
-    "zmul", numpy=_numpy_zmul, jvp=_product_jvp, **_everywhere("zmul({0}, {1})"), expand=expansions.zmul
+    "zmul",
+    public=False,
+    numpy=_numpy_zmul,
+    jvp=_product_jvp,
+    **_everywhere("zmul({0}, {1})"),
+    expand=expansions.zmul,
 )
 zdiv = _op(
-    "zdiv", numpy=_numpy_zdiv, jvp=_quotient_jvp, **_everywhere("zdiv({0}, {1})"), expand=expansions.zdiv
+    "zdiv",
+    public=False,
+    numpy=_numpy_zdiv,
+    jvp=_quotient_jvp,
+    **_everywhere("zdiv({0}, {1})"),
+    expand=expansions.zdiv,
 )
 conj = _op("conj", COMPLEX)
 # The compiler takes complex values apart at these three, so their expansions never run.
@@ -133,6 +149,7 @@ complex: Elementwise = _op(
 cast = _op(  # among real dtypes, or among complex ones
     "cast",
     ALL,
+    public=False,
     numpy=lambda x, dtype: x.astype(dtype),
     result=lambda _, dtype: dtype,
     cuda="({R}){0}",
@@ -226,7 +243,7 @@ floor_divide = _op(
 floor = _op("floor", FLOAT, partials=[None])
 ceil = _op("ceil", FLOAT, partials=[None])
 trunc = _op("trunc", FLOAT, partials=[None])
-rint: Elementwise = _op("rint", FLOAT, partials=[None])
+rint: Elementwise = _op("rint", FLOAT, public=False, partials=[None])
 nextafter = _op("nextafter", FLOAT, partials=[lambda *_: 1, None])
 
 # Powers, exponentials and logarithms.
@@ -283,14 +300,22 @@ logaddexp = _op(
 )
 logistic = _op(
     "logistic",
+    public=False,
     numpy=lambda x: np.exp(np.where(x.real < 0, x, 0)) / (1 + np.exp(np.where(x.real < 0, x, -x))),
     partials=[lambda y, x: 0.25 * sech2(0.5 * x)],
     expand=expansions.logistic,
 )
-erf = _op("erf", FLOAT, numpy=_scipy("erf"), partials=[lambda y, x: 2 / math.sqrt(math.pi) * exp(-square(x))])
+erf = _op(
+    "erf",
+    FLOAT,
+    public=False,
+    numpy=_scipy("erf"),
+    partials=[lambda y, x: 2 / math.sqrt(math.pi) * exp(-square(x))],
+)
 erfc = _op(
     "erfc",
     FLOAT,
+    public=False,
     numpy=_scipy("erfc"),
     partials=[lambda y, x: -2 / math.sqrt(math.pi) * exp(-square(x))],
 )
@@ -314,11 +339,11 @@ cos: Elementwise = _op("cos", partials=[lambda y, x: -sin(x)])
 tan = _op("tan", partials=[lambda y, x: sech2(1j * x) if x.dtype.kind == "c" else 1 + square(y)])
 sinh = _op("sinh", partials=[lambda y, x: cosh(x)])
 cosh: Elementwise = _op("cosh", partials=[lambda y, x: sinh(x)])
-tanh = _op(
-    "tanh", partials=[lambda y, x: sech2(x)], cuda={"float32": "tanh32({0})", "f": "tanh({0})"}
-)  # 1 - y**2 has no digits left where tanh saturates
+# As its derivative, 1 - y**2 would have no digits left where tanh saturates.
+tanh = _op("tanh", partials=[lambda y, x: sech2(x)], cuda={"float32": "tanh32({0})", "f": "tanh({0})"})
 sech2: Elementwise = _op(
     "sech2",
+    public=False,
     numpy=_numpy_sech2,
     partials=[lambda y, x: -2 * y * tanh(x)],
     cuda={"float32": "sech2({0})"},

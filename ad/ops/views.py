@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from pullback.core.dtypes import DType, int64
+from pullback.core.dtypes import ALL, DType, int64
 from pullback.core.engine import BackendKind
 from pullback.core.primitive import Primitive, Rule
 from pullback.core.registry import Cell
@@ -32,19 +32,14 @@ transpose = core.add(Generated("transpose"))  # (x, axes)
 broadcast = core.add(Generated("broadcast"))  # (x, shape)
 slice_ = core.add(Generated("slice"))  # (x, starts, steps, shape): result[i] = x[starts + steps * i]
 iota = core.add(Generated("iota", dtypes=[int64]))  # (size): 0, 1, 2, ...
-lookup = core.add(
-    Generated("lookup")
-)  # (x, index): x.flat[index], clamped. For lowering; it has no derivative.
+lookup = core.add(Generated("lookup"))  # (x, index): x.flat[index], clamped. For lowering; not differentiable
+
+_SCALARS = {dtype: Spec((), dtype) for dtype in ALL}
 
 
 def literal(value: Any, dtype: DType) -> Tensor:
     """A scalar that goes with tensors of any device."""
-    return Tensor(
-        np.array(value, dtype), _SCALARS.get(dtype) or _SCALARS.setdefault(dtype, Spec((), dtype)), None
-    )
-
-
-_SCALARS: dict[DType, Spec] = {}
+    return Tensor(np.array(value, dtype), _SCALARS[dtype], None)
 
 
 def zeros(spec: Spec) -> Tensor:
@@ -61,6 +56,16 @@ def transposed(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def broadcasted(x: Tensor, shape: Sequence[int]) -> Tensor:
     return x if x.shape == tuple(shape) else broadcast(x, shape=tuple(shape))
+
+
+def sliced(x: Tensor, picks: Mapping[int, range]) -> Tensor:
+    """The elements of `x` in a range of each of some axes."""
+    whole = [range(n) for n in x.shape]
+    ranges = [picks.get(axis, full) or range(0) for axis, full in enumerate(whole)]
+    if ranges == whole:
+        return x
+    starts, steps = tuple(r.start for r in ranges), tuple(r.step for r in ranges)
+    return slice_(x, starts=starts, steps=steps, shape=tuple(map(len, ranges)))
 
 
 def pad_rank(x: Tensor, rank: int) -> Tensor:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 import pullback.arrays as xp
 from pullback import nn
-from pullback.arrays.elementwise import multiply_tangent
-from pullback.arrays.promotion import ArrayLike, Axes, promote
+from pullback.arrays.axes import Axes
+from pullback.arrays.promotion import ArrayLike, promote
+from pullback.arrays.tangents import multiply_tangent
 from pullback.core.dtypes import FLOAT
 from pullback.core.tensor import Tensor
 from pullback.nn.family import real_float

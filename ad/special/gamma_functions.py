@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 import pullback.arrays as xp
-from pullback.arrays.promotion import ArrayLike, as_shape
+from pullback.arrays.axes import as_shape
+from pullback.arrays.promotion import ArrayLike
 from pullback.core.dtypes import FLOAT, Array, float64
 from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 import pullback.arrays as xp
-from pullback.arrays.elementwise import divide_tangent
 from pullback.arrays.promotion import ArrayLike
+from pullback.arrays.tangents import divide_tangent
 from pullback.core.dtypes import FLOAT, float32
 from pullback.core.tensor import Tensor
 from pullback.nn.family import real_float

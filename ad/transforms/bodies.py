@@ -14,7 +14,7 @@ from pullback.core.program import Equation, Program, Var
 from pullback.core.spec import Spec
 from pullback.core.staging import stage
 from pullback.core.tensor import Tensor
-from pullback.errors import DTypeError, ShapeError
+from pullback.errors import DTypeError
 from pullback.ops import views
 from pullback.ops.call import call
 from pullback.transforms import boundary
@@ -148,13 +148,9 @@ def conformed(what: str, x: Tensor, spec: Spec) -> Tensor:
     if x.weak and x.shape == spec.shape and common_dtype([x, views.literal(0, spec.dtype)]) is spec.dtype:
         return x.astype(spec.dtype)
     if x.spec is not spec:
-        error = MismatchError if x.shape != spec.shape else DTypeError
+        error = boundary.MismatchError if x.shape != spec.shape else DTypeError
         raise error(f"{what} must be {spec}; got {x.spec}. Broadcast one of them, or convert it with astype")
     return x
-
-
-class MismatchError(ShapeError, DTypeError):
-    """JAX raises TypeError here, and NumPy users expect ValueError."""
 
 
 def stage_step(
@@ -171,7 +167,9 @@ def stage_step(
         carry, extras = step(structure.unflatten(values[: len(start)]), *values[len(start) :])
         ends[:], returned = boundary.flatten(name, carry)
         if returned != structure:
-            raise MismatchError(f"{name}: the new carry must have the structure {structure}; got {returned}")
+            raise boundary.MismatchError(
+                f"{name}: the new carry must have the structure {structure}; got {returned}"
+            )
         if any(map(_promotes, start, ends)):
             return []
         what = f"{name}: each new carry, like the first,"

@@ -18,6 +18,10 @@ from pullback.ops import views
 from pullback.ops.transfer import place
 
 
+class MismatchError(ShapeError, DTypeError):
+    """JAX raises TypeError here, and NumPy users expect ValueError."""
+
+
 def as_tensor(name: str, leaf: Any) -> Tensor:
     """A leaf of an argument or a result. A Python number stays weak, and goes to any device."""
     if isinstance(leaf, Tensor):

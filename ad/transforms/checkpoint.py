@@ -9,29 +9,21 @@ from typing import Any, ParamSpec, TypeVar
 import pullback.tree as tree
 from pullback.core.devices import following
 from pullback.core.eager import is_eager
-from pullback.core.primitive import Unbatched
 from pullback.core.program import Program
 from pullback.core.staging import is_literal, is_staging, stage
 from pullback.core.tensor import Tensor
 from pullback.ops.call import barrier, checkpoint_op
 from pullback.transforms import boundary
 from pullback.transforms.linear import Tangents
-from pullback.transforms.programs import Mask, batch_program, chosen, jvp_program, spread
+from pullback.transforms.programs import Mask, forward_and_batch_rules
 from pullback.transforms.reverse import vjp_flat
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _run(program: Program, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def _run(*inputs: Tensor, program: Program) -> Sequence[Tensor]:
     return program.evaluate(*inputs) if is_eager(inputs) else checkpoint_op(*inputs, program=program)
-
-
-@checkpoint_op.def_joint_jvp
-def _jvp(tangents: Tangents, *inputs: Tensor, program: Program) -> tuple[Sequence[Tensor], Tangents]:
-    pushed, live = jvp_program(program, tuple(t is not None for t in tangents))
-    results = _run(pushed, [*inputs, *(t for t in tangents if t is not None)])
-    return results[: len(live)], spread(results[len(live) :], live)
 
 
 @checkpoint_op.def_vjp
@@ -40,13 +32,10 @@ def _vjp(active: Mask, *inputs: Tensor, program: Program) -> tuple[Sequence[Tens
         again = [barrier(x) if is_staging() and not is_literal(x) else x for x in inputs]
         return vjp_flat(program.evaluate, again, active)[1].pull(cotangents, release=True)
 
-    return _run(program, inputs), pull
+    return _run(*inputs, program=program), pull
 
 
-@checkpoint_op.def_batch
-def _batch(batched: Mask, *inputs: Tensor, program: Program) -> list[Tensor | Unbatched]:
-    mapped, has = batch_program(program, batched, chosen(inputs, batched)[0].shape[0])
-    return [y if b else Unbatched(y) for y, b in zip(_run(mapped, inputs), has)]
+forward_and_batch_rules(checkpoint_op, _run)
 
 
 def checkpoint(fun: Callable[P, R], *, static_argnums: int | Sequence[int] = ()) -> Callable[P, R]:
@@ -70,7 +59,7 @@ def checkpoint(fun: Callable[P, R], *, static_argnums: int | Sequence[int] = ())
         with following(tree.leaves((args, kwargs))):
             program, captured = stage(flat, ())
             passed: dict[Any, Tensor] = dict(zip(program.inputs, captured))  # `scan` does not stack these
-            ys = [passed.get(atom, y) for atom, y in zip(program.outputs, _run(program, captured))]
+            ys = [passed.get(atom, y) for atom, y in zip(program.outputs, _run(*captured, program=program))]
             return boundary.unflatten(outputs, ys)
 
     return recomputed

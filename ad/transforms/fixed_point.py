@@ -22,10 +22,10 @@ from pullback.ops import scalar, views
 from pullback.ops.elementwise import add_tangents
 from pullback.ops.guard import guard
 from pullback.transforms import bodies, boundary
-from pullback.transforms.branching import while_loop
 from pullback.transforms.forward import jvp_flat
 from pullback.transforms.linear import Tangents, is_inexact
 from pullback.transforms.linearize import linearize_flat
+from pullback.transforms.loops import while_loop
 from pullback.transforms.overrides import Flat, Pull, Rules, custom
 from pullback.transforms.reverse import vjp_flat
 

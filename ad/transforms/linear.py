@@ -100,11 +100,7 @@ def transpose_program(program: Program, known: Sequence[Tensor], cotangents: Tan
         # A comparison of tangents gets no cotangent, but it is as nonlinear as any op.
         if any(ct is not None for ct in given) or not any(is_inexact(v.spec) for v in equation.outputs):
             operands = [
-                a.spec
-                if a in linear
-                else Tensor(a.value, a.spec, None)
-                if isinstance(a, Literal)
-                else values[a]
+                a.spec if a in linear else a.tensor if isinstance(a, Literal) else values[a]
                 for a in equation.inputs
             ]
             accumulate(equation.inputs, _transpose_equation(equation, operands, given))

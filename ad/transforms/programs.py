@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from pullback.core.program import Atom, Program, Var
+from pullback.core.primitive import MultiPrimitive, Unbatched
+from pullback.core.program import Atom, Program
 from pullback.core.spec import Spec
 from pullback.core.staging import stage
 from pullback.core.state import setting
@@ -15,6 +16,7 @@ from pullback.ops import views
 from pullback.transforms.batching import vmap_flat
 from pullback.transforms.boundary import or_zeros
 from pullback.transforms.forward import jvp_flat
+from pullback.transforms.linear import Tangents
 from pullback.transforms.reverse import vjp_flat
 
 T = TypeVar("T")
@@ -73,6 +75,26 @@ def batch_program(
     return closed_program(mapped, specs), tuple(has)
 
 
+def unbatched_unless(results: Sequence[Tensor], has: Sequence[bool]) -> list[Tensor | Unbatched]:
+    """The results of a `batch_program`, as a batching rule returns them."""
+    return [y if b else Unbatched(y) for y, b in zip(results, has)]
+
+
+def forward_and_batch_rules(op: MultiPrimitive, run: Callable[..., Sequence[Tensor]]) -> None:
+    """Give these two rules to an op that runs its `program` once. `run(*inputs, program)` applies it."""
+
+    @op.def_joint_jvp
+    def jvp(tangents: Tangents, *inputs: Tensor, program: Program) -> tuple[Sequence[Tensor], Tangents]:
+        pushed, live = jvp_program(program, tuple(t is not None for t in tangents))
+        results = run(*inputs, *(t for t in tangents if t is not None), program=pushed)
+        return results[: len(live)], spread(results[len(live) :], live)
+
+    @op.def_batch
+    def batch(batched: Mask, *inputs: Tensor, program: Program) -> list[Tensor | Unbatched]:
+        mapped, has = batch_program(program, batched, chosen(inputs, batched)[0].shape[0])
+        return unbatched_unless(run(*inputs, program=mapped), has)
+
+
 class Split(NamedTuple):
     """The two halves of a program's vjp."""
 
@@ -101,10 +123,8 @@ def vjp_programs(program: Program, active: Mask) -> Split:
     # The backward half repeats broadcasts, whose results would be larger than what they come from.
     early = {id(equation) for equation in primal.equations if equation.op is not views.broadcast}
     late = [equation for equation in joint.equations if id(equation) not in early]
-    rest = Program((), joint.constants, late, joint.outputs[width:]).pruned()
-    own = {*rest.variables(), *joint.inputs[count:]}
-    read = dict.fromkeys([*(atom for equation in rest.equations for atom in equation.inputs), *rest.outputs])
-    needed = [atom for atom in read if isinstance(atom, Var) and atom not in own]
+    rest = Program(joint.inputs[count:], joint.constants, late, joint.outputs[width:]).pruned()
+    needed = rest.free_variables()
     known: list[Atom] = [*inputs, *primal.outputs]
     positions = {atom: i for i, atom in enumerate(known)}
     residuals = [var for var in needed if var not in positions]

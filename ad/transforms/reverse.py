@@ -11,7 +11,7 @@ import pullback.tree as tree
 from pullback.core.devices import following
 from pullback.core.state import setting
 from pullback.core.tensor import Tensor
-from pullback.errors import DTypeError, ShapeError
+from pullback.errors import DTypeError
 from pullback.ops import views
 from pullback.transforms import boundary
 from pullback.transforms.linear import Tangents, is_inexact
@@ -112,14 +112,10 @@ def value_and_grad(
     return differentiated
 
 
-class _NotScalarError(ShapeError, DTypeError):
-    """JAX raises TypeError here, and NumPy users expect ValueError."""
-
-
 def _check_scalar(value: Any, holomorphic: bool) -> None:
     if not isinstance(value, Tensor) or value.ndim:
         got = value.spec if isinstance(value, Tensor) else f"a {type(value).__name__}"
-        raise _NotScalarError(
+        raise boundary.MismatchError(
             f"grad: the function must return a scalar; got {got}. Reduce it with pb.sum, pass has_aux=True "
             "for extra results, or use vjp or jacrev"
         )

@@ -8,10 +8,10 @@ from typing import Any
 
 import pullback.arrays as xp
 import pullback.tree as tree
-from pullback.arrays.promotion import as_shape
+from pullback.arrays.axes import as_shape
 from pullback.core.devices import following
 from pullback.core.primitive import Unbatched
-from pullback.core.program import Atom, Literal, Program, Var
+from pullback.core.program import Atom, Literal, Program
 from pullback.core.spec import Spec
 from pullback.core.staging import stage
 from pullback.core.tensor import Tensor
@@ -40,9 +40,7 @@ def _hoisted(body: Program, consts: int) -> tuple[Program, Program]:
         if not same or equation.op in (views.broadcast, views.iota):  # those cost less to repeat than to read
             inside.append(equation)
     rest = Program((), {}, inside, body.outputs).pruned()
-    own = set(rest.variables())
-    read = dict.fromkeys([*(atom for equation in rest.equations for atom in equation.inputs), *rest.outputs])
-    needed = [atom for atom in read if isinstance(atom, Var) and atom in invariant and atom not in own]
+    needed = [var for var in rest.free_variables() if var in invariant]
     prelude = Program(body.inputs[:consts], body.constants, before, needed).pruned()
     return prelude, rewired(rest, [*needed, *body.inputs[consts:]])
 
@@ -102,7 +100,7 @@ def _saving(
     fixed = prelude.evaluate(*fixed)
     outputs, wanted = cut(body.outputs, len(body.outputs) - len(wanted))
     same: dict[Atom, Tensor] = dict(zip(body.inputs, fixed))
-    same.update((atom, Tensor(atom.value, atom.spec, None)) for atom in wanted if isinstance(atom, Literal))
+    same.update((atom, atom.tensor) for atom in wanted if isinstance(atom, Literal))
     stacked: dict[Atom, Tensor] = dict(zip(body.inputs[len(fixed) + len(init) :], xs))
     held = {*same, *stacked, *outputs[len(init) :]}
     body = rewired(body, outputs=[*outputs, *(atom for atom in dict.fromkeys(wanted) if atom not in held)])

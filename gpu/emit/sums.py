@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from pullback.core import dtypes as dt
 from pullback.gpu.emit.text import HEADER, Text
-from pullback.gpu.emit.tiling import ceil_div
-from pullback.gpu.kernels.launch import Launch, ctype
+from pullback.gpu.kernels.launch import Launch, ceil_div, ctype
 
 
 class Partials(NamedTuple):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pullback.compiler.region import Access, Node, Region, Space
+from pullback.gpu.kernels.launch import ceil_div
 
 _THREADS = 256
 _REGISTERS = 1 << 16  # of a multiprocessor
@@ -36,10 +37,6 @@ class Tiling(NamedTuple):
     def elements(self) -> int:
         """How many columns of a tile one thread takes."""
         return self.vector * self.items
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _power_above(n: int) -> int:

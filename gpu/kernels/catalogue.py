@@ -10,6 +10,8 @@ from pullback.errors import RegistryError
 from pullback.gpu.kernels import nvrtc
 from pullback.gpu.kernels.launch import Launch
 
+__all__ = ["check", "entries", "entry"]
+
 Plan = Callable[..., Launch | Sequence[Launch]]
 P = TypeVar("P", bound=Plan)
 

@@ -42,6 +42,10 @@ _TYPES = {
 _MAX_GRID, _MAX_BLOCK, _MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
 
 
+def ceil_div(size: int, part: int) -> int:
+    return -(-size // part)
+
+
 def ctype(dtype: DTypeLike) -> str:
     """The C++ type of a dtype's elements."""
     return _TYPES[as_dtype(dtype).str[1:]][0]

@@ -12,7 +12,7 @@ import numpy as np
 from pullback.core.spec import Spec
 from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source
 
-SOURCE = cuda_source(__file__, "../kernels/concatenate.cu")
+SOURCE = cuda_source(__file__, "concatenate.cu")
 _PARTS = 128  # whose addresses and offsets fit in a kernel's parameters
 _ADDRESSES = struct.Struct(f"{_PARTS}Q")
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pullback.core.dtypes import INEXACT, DType
 from pullback.core.spec import Shape, Spec
 from pullback.gpu import CudaEngine, Step, host_scalar, scratch_layout
+from pullback.gpu.kernels.launch import ceil_div
 from pullback.gpu.ops import permute
 from pullback.gpu.ops.contract_kernels import BYTES, LAUNCH, Method, Problem, add_slices, stream, tiles
-from pullback.gpu.ops.walk import ceil_div
 from pullback.ops.gemm import Conj, Gemm, Labels, Sizes, as_gemm, extent, gemm_labels, strided_axes
 
 _GEMM_RATE = 26e6  # real multiply-adds in a microsecond

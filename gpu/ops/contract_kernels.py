@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from pullback.core.dtypes import DType, as_dtype
 from pullback.gpu import Launch, catalogue, ctype, cuda_source
-from pullback.gpu.ops.walk import Digit, across, ceil_div, choose_box, pack_walk, points, run_length, whole
+from pullback.gpu.kernels.launch import ceil_div
+from pullback.gpu.ops.walk import Digit, across, choose_box, pack_walk, points, run_length, whole
 from pullback.ops.gemm import Axis, Conj, by_role, extent, strided_axes
 
 SOURCE = cuda_source(__file__, "walk.cuh", "contract.cu")

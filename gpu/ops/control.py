@@ -22,7 +22,7 @@ from pullback.transforms.programs import closed_program
 if TYPE_CHECKING:
     from pullback.gpu.engine import CudaEngine
 
-SOURCE = cuda_source(__file__, "../kernels/rows.cu")
+SOURCE = cuda_source(__file__, "control.cu")
 _ROWS = 16  # that one launch exchanges
 _MAX_UNROLLED = 1024  # launches: a longer scan replays a graph of a few steps, and so is quick to prepare
 _GRAPH = 128  # launches in that graph
@@ -55,9 +55,7 @@ def plan_scan(
     sizes = [spec.nbytes for spec in (*body.input_specs[consts + carries :], *y_specs)]  # rows of xs, then ys
     launches = step.launches + bool(sizes)
     replayed = step.capturable and length * launches > _MAX_UNROLLED and length > 16 and sum(sizes) < _LARGE
-    period = 2 * max(
-        min(_GRAPH // (2 * max(launches, 1)), length // 8), 1
-    )  # even, since the carry alternates
+    period = 2 * max(min(_GRAPH // (2 * max(launches, 1)), length // 8), 1)  # even: the carry alternates
 
     # A row goes through a fixed place if it would be misaligned, or if a graph fixes its address.
     moved = [i for i, size in enumerate(sizes) if size and (replayed or size % 16)]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pullback.core.spec import Spec
 from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source, scratch_layout
 
-SOURCE = cuda_source(__file__, "../kernels/cumulative.cu")
+SOURCE = cuda_source(__file__, "cumulative.cu")
 _ITEMS = 4  # as in the source
 _BUSY_THREADS = 1 << 17  # lines are cut into chunks until about this many have work
 _TOTAL_BYTES = 32  # the largest monoid

@@ -13,16 +13,8 @@ import numpy as np
 from pullback.core.dtypes import Array
 from pullback.core.spec import Shape, Spec
 from pullback.gpu import CudaEngine, Launch, Step, catalogue, cuda_source
-from pullback.gpu.ops.walk import (
-    across,
-    ceil_div,
-    choose_box,
-    in_memory_order,
-    pack_walk,
-    points,
-    run_length,
-    whole,
-)
+from pullback.gpu.kernels.launch import ceil_div
+from pullback.gpu.ops.walk import across, choose_box, in_memory_order, pack_walk, points, run_length, whole
 from pullback.ops.gemm import Axis, extent, strided_axes
 
 SOURCE = cuda_source(__file__, "walk.cuh", "permute.cu")
@@ -106,7 +98,7 @@ def _moves(box: dict[Axis, int], unit: int, lanes: int) -> Array:
 
     def padded(slots: Array, period: int) -> Array:
         """With a gap of a word after each `period` slots."""
-        return slots + slots // period * lanes
+        return np.asarray(slots + slots // period * lanes)
 
     taken = offsets(writing, [spans[reading.index(axis)] for axis in writing])
     banks = min(32, 128 // unit)

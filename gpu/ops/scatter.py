@@ -11,7 +11,7 @@ from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source
 from pullback.gpu.ops.sort import plan_argsort
 from pullback.ops.gather import SHORT_SUM, sums_rows
 
-SOURCE = cuda_source(__file__, "../kernels/scatter.cu")
+SOURCE = cuda_source(__file__, "scatter.cu")
 _RANKS = (4, 8, MAX_RANK)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pullback.core.spec import Spec
 from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source, scratch_layout
 
-SOURCE = cuda_source(__file__, "../kernels/sort.cu")
+SOURCE = cuda_source(__file__, "sort.cu")
 _THREADS, _TILE = 256, 2048  # as in the source
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pullback.core.dtypes import Array
+from pullback.gpu.kernels.launch import ceil_div
 from pullback.ops.gemm import Axis
 
 _CAPACITIES = (8, 24, 60)  # digits; parameters cost launch time, so small walks get a small struct
@@ -37,10 +38,6 @@ def across(axis: Axis, width: int) -> Digit:
 
 def points(digits: Sequence[Digit]) -> int:
     return math.prod([digit.count for digit in digits])
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def pack_walk(groups: Sequence[Sequence[Digit]], largest: int) -> tuple[str, Array]:

@@ -29,24 +29,8 @@ def plan_eig(recipe: Recipe, a: Matrices, w: Matrices, *rest: Matrices, vectors:
     packed = recipe.temporary(a.dtype, a.count, n, n * vectors)
 
     def problem(a: Matrices, w: Matrices, v: Matrices) -> tuple[Any, ...]:
-        return (
-            solver.params,
-            0,
-            int(vectors),
-            n,
-            kind,
-            a,
-            n,
-            data_type(w.dtype),
-            w,
-            kind,
-            0,
-            n,
-            kind,
-            v,
-            n,
-            kind,
-        )
+        values, left, right = (data_type(w.dtype), w), (kind, 0, n), (kind, v, n)
+        return solver.params, 0, int(vectors), n, kind, a, n, *values, *left, *right, kind
 
     with normalized(recipe, a, Part.ALL, w, info) as work:
         space = workspaces(recipe, solver.routine("xgeev_buffer_size"), *problem(work, w, packed))

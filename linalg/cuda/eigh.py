@@ -34,19 +34,8 @@ def eigh_problem(
     recipe: Recipe, dtype: np.dtype[Any], vectors: bool, n: int, a: int, pitch: int, w: int
 ) -> tuple[Any, ...]:
     """The arguments with which cuSOLVER's 64-bit eigensolvers start."""
-    kind = data_type(dtype)
-    return (
-        recipe.engine.cusolver.params,
-        int(vectors),
-        LOWER,
-        n,
-        kind,
-        a,
-        pitch,
-        data_type(real_of(dtype)),
-        w,
-        kind,
-    )
+    params, kind = recipe.engine.cusolver.params, data_type(dtype)
+    return params, int(vectors), LOWER, n, kind, a, pitch, data_type(real_of(dtype)), w, kind
 
 
 @planner(primitives.eigh)

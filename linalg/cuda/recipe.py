@@ -15,9 +15,7 @@ from pullback.linalg.cuda.matrices import Address, Matrices, Packed
 class _Call(NamedTuple):
     function: Callable[..., object]
     args: list[Any]
-    late: list[
-        tuple[int, int, int, bytes]
-    ]  # of each address: its position, slot and offset, and its view if any
+    late: list[tuple[int, int, int, bytes]]  # of each address: its position, slot, offset and view
 
 
 class Recipe:

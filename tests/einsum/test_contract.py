@@ -89,7 +89,7 @@ def test_strides_and_flags_replace_copies(labels, conj):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("method", ["stream", "tiles", "gemm"])
-def test_each_cuda_method(method, dtype):
+def test_each_cuda_method(method, dtype, run_step):
     engine = pb.asarray(0, device="cuda:0").device
     for i, (labels, sizes, conj, a, b, expected) in enumerate(problems(dtype, 40, 1 << 20)):
         result = Spec(expected.shape, dtype)
@@ -102,7 +102,7 @@ def test_each_cuda_method(method, dtype):
             step = engine.guarded(on_cuda.library_step)(engine, result.dtype, labels, sizes, conj, "")
         else:
             pytest.skip("cuBLAS has no integers")
-        (data,) = engine.run_step(step, [engine.upload(a), engine.upload(b)], [result])
+        (data,) = run_step(engine, step, [engine.upload(a), engine.upload(b)], [result])
         assert_close(engine.download(data, result), expected, 0, f"{labels} {sizes}")
 
 

@@ -166,10 +166,10 @@ def test_temporaries_share_memory(engine, copy_op):
     assert engine.memory_stats().peak_reserved < 4.1 * x.spec.nbytes
 
 
-def test_a_program_as_a_step_writes_every_output(engine):
+def test_a_program_as_a_step_writes_every_output(engine, run_step):
     x = pb.asarray([1.0, 2.0])
     program = pb.make_program(lambda x: (x, (y := x * 2), y, pb.asarray([5.0, 6.0])), x)
-    outputs = engine.run_step(engine.step(program), [x.data], program.output_specs)
+    outputs = run_step(engine, engine.step(program), [x.data], program.output_specs)
     assert [engine.download(data, x.spec).tolist() for data in outputs] == [[1, 2], [2, 4], [2, 4], [5, 6]]
 
 

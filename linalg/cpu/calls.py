@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pullback.extend import native, real_of
-from pullback.linalg.native_numbers import Batch, Index
+from pullback.linalg.cpu.numbers import Batch, Index
 
 Builder = native.Builder
 Value = native.Value
@@ -211,20 +211,8 @@ def svd(
     )
     job = cell(b, np.dtype(np.uint8))
     job.put(0, (columns + rows == m + n).select(ord("A"), ord("S")) if u else b.value(ord("N")))
-    shared = (
-        m,
-        n,
-        x,
-        m,
-        s,
-        left,
-        m,
-        right,
-        rows.intrinsic("smax", 1),
-        numbers,
-        length,
-        *[reals] * (a.dtype.kind == "c"),
-    )
+    spaces = numbers, length, *[reals] * (a.dtype.kind == "c")
+    shared = m, n, x, m, s, left, m, right, rows.intrinsic("smax", 1), *spaces
     with b.when((flagged_only == 0) | (info.at(0).real != 0)):
         info.put(0, b.value(1))
         with b.when(_is_finite(b, a, m * n)):

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pullback.extend import MultiPrimitive, Primitive, Spec, lazy, native, real_of
-from pullback.linalg import native_blocked as blocked, native_lanes as lanes, native_lapack as lapack
-from pullback.linalg.native_numbers import Batch
+from pullback.linalg.cpu import blocked, calls, lanes
+from pullback.linalg.cpu.numbers import Batch
 from pullback.linalg.primitives import Vectors
 
 Address = native.Address
@@ -102,14 +102,14 @@ def _lu_factor(small: bool, a: Spec) -> list[_Step]:
     m, n = a.shape[-2:]
     if small:
         return [_across(lanes.lu, 0, (m, n))]
-    return [_calling(lapack.lu, a, "flip getrf", m * n, (m, n))]
+    return [_calling(calls.lu, a, "flip getrf", m * n, (m, n))]
 
 
 def _lu_substitute(small: bool, lu: Spec, permutation: Spec, b: Spec, *, adjoint: bool) -> list[_Step]:
     n, r = b.shape[-2:]
     if small:
         return [_across(lanes.lu_substitute, n * r, (n, r), adjoint)]
-    return [_calling(lapack.lu_substitute, b, "trsm trsv", n * r, (n, r), adjoint)]
+    return [_calling(calls.lu_substitute, b, "trsm trsv", n * r, (n, r), adjoint)]
 
 
 def _triangular_solve(
@@ -118,12 +118,12 @@ def _triangular_solve(
     m, n = b.shape[-2:]
     if small:
         return [_across(lanes.triangular_solve, m * n, (m, n), left, lower, adjoint, unit)]
-    return [_calling(lapack.triangular_solve, b, "trsm trsv", 0, (m, n), left, lower, adjoint, unit)]
+    return [_calling(calls.triangular_solve, b, "trsm trsv", 0, (m, n), left, lower, adjoint, unit)]
 
 
 def _cholesky_factor(small: bool, a: Spec) -> list[_Step]:
     n = a.shape[-1]
-    return [_across(lanes.cholesky, 0, [n]) if small else _calling(lapack.cholesky, a, "potrf", 0, [n])]
+    return [_across(lanes.cholesky, 0, [n]) if small else _calling(calls.cholesky, a, "potrf", 0, [n])]
 
 
 def _qr_factor(small: bool, a: Spec, *, vectors: Vectors) -> list[_Step]:
@@ -131,10 +131,8 @@ def _qr_factor(small: bool, a: Spec, *, vectors: Vectors) -> list[_Step]:
     inner, keeps_q = m if vectors == "complete" else min(m, n), vectors != "none"
     if small:
         return [_across(lanes.qr if keeps_q else lanes.r_of_qr, n, (m, n, inner))]
-    elements = m * (n + inner * keeps_q) + lapack.BLOCK * (2 * n + inner)
-    return [
-        _calling(lapack.qr if keeps_q else lapack.r_of_qr, a, "flip geqrt larfb", elements, (m, n, inner))
-    ]
+    elements = m * (n + inner * keeps_q) + calls.BLOCK * (2 * n + inner)
+    return [_calling(calls.qr if keeps_q else calls.r_of_qr, a, "flip geqrt larfb", elements, (m, n, inner))]
 
 
 def _eigh_factor(small: bool, a: Spec, *, vectors: bool) -> list[_Step]:
@@ -142,7 +140,7 @@ def _eigh_factor(small: bool, a: Spec, *, vectors: bool) -> list[_Step]:
     if small:
         return [_across(lanes.eigh if vectors else lanes.eigenvalues, 2 * n * n, [n])]
     length = 2 * n * n * vectors + 72 * n + 8  # LAPACK's least, and room for blocks of 64
-    write = lapack.eigh if vectors else lapack.eigenvalues
+    write = calls.eigh if vectors else calls.eigenvalues
     return [_calling(write, a, "flip syevd/heevd", n * n + 3 * length, (n, length))]
 
 
@@ -152,7 +150,7 @@ def _svd_factor(small: bool, a: Spec, *, vectors: Vectors) -> list[_Step]:
     columns, rows = (0, 0) if values else (m, n) if vectors == "complete" else (k, k)
     length = (5 * k * k + m * n) * (not values) + 80 * (m + n)
     elements = m * n + m * columns + rows * n + 3 * length
-    write = lapack.singular_values if values else lapack.svd
+    write = calls.singular_values if values else calls.svd
     general = _calling(write, a, "flip gesdd gesvd", elements, (m, n, columns, rows, length, small))
     if not small:
         return [general]
@@ -189,7 +187,7 @@ def plan(op: Primitive | MultiPrimitive, *operands: Spec, **params: Any) -> Any:
     run = code and native.as_function(code, len(operands), op.infer(operands, params))
     if run:
         return lambda *arrays: op.pack(run(*arrays))
-    return lazy(f"pullback.linalg.lapack:{op.name.removeprefix('linalg.')}")(*operands, **params)
+    return lazy(f"pullback.linalg.cpu.lapack:{op.name.removeprefix('linalg.')}")(*operands, **params)
 
 
 _BLOCKED: dict[str, Callable[..., Routine | None]] = {

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from pullback.extend import native, real_of
-from pullback.linalg.native_numbers import Batch, Index, Matrix, Number, Sum
+from pullback.linalg.cpu.numbers import Batch, Index, Matrix, Number, Sum
 
 Builder = native.Builder
 Value = native.Value

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from pullback.extend import Spec, native
-from pullback.linalg.native_lapack import call, cell, move, record_swaps
-from pullback.linalg.native_numbers import Batch
+from pullback.linalg.cpu.calls import call, cell, move, record_swaps
+from pullback.linalg.cpu.numbers import Batch
 
 _BLOCK = 64
 _SIDES = range(4 * _BLOCK, 24 * _BLOCK + 1)

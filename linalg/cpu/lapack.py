@@ -1,4 +1,4 @@
-"""The CPU plans of the primitives. They call SciPy's LAPACK alone, so that one thread pool does the work."""
+"""The primitives on NumPy arrays. They call SciPy's LAPACK alone, so that one thread pool does the work."""
 
 from __future__ import annotations
 

@@ -1,33 +1,20 @@
-"""What the modules of this family share: checked operands, and small pieces of matrix algebra."""
+"""Checks of what users pass, and the error for a matrix that fails."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, TypeAlias
 
 import numpy as np
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import INEXACT, Failure, MultiPrimitive, Primitive, following, guard, operand, promote
-from pullback.linalg.primitives import family
+from pullback.extend import Failure, guard, operand, promote
+from pullback.linalg.algebra import hermitian
 
 ArrayLike: TypeAlias = Any
-Tangents: TypeAlias = Sequence[Any]  # a tensor, or None, per operand
-
-public = family.composite(INEXACT)
-
-
-def rule_op(name: str, *core_ranks: int) -> Primitive:
-    """An op that exists for its rules. Backends run its decomposition."""
-    return family.add(Primitive(f"linalg.{name}_rule", dtypes=INEXACT, core_ranks=core_ranks or None))
-
-
-def multi_rule_op(name: str, *core_ranks: int) -> MultiPrimitive:
-    """A `rule_op` with several results."""
-    return family.add(MultiPrimitive(f"linalg.{name}_rule", dtypes=INEXACT, core_ranks=core_ranks))
 
 
 def inexact(name: str, *values: ArrayLike) -> list[Tensor]:
@@ -83,78 +70,11 @@ def checked(x: Tensor, failed: Tensor, name: str, problem: str) -> Tensor:
     return guard(x, failed.reshape(failed.shape + (1,) * (x.ndim - failed.ndim)), failure)
 
 
-def eps(x: Tensor) -> float:
-    return float(np.finfo(x.dtype).eps)
-
-
-def indices(like: Tensor, size: int) -> Tensor:
-    """0, 1, ..., on the device of `like`."""
-    with following([like]):
-        return pb.arange(size)
-
-
-def offsets(a: Tensor) -> Tensor:
-    """Column index minus row index, for the matrices of `a`: positive above the diagonal."""
-    return row(indices(a, a.shape[-1])) - column(indices(a, a.shape[-2]))
-
-
-def identity(a: Tensor, size: int | None = None) -> Tensor:
-    """An identity matrix for each matrix of `a`, by default as wide as they are."""
-    n = a.shape[-1] if size is None else size
-    with following([a]):
-        return pb.broadcast_to(pb.eye(n, dtype=a.dtype), (*a.shape[:-2], n, n))
-
-
-def row(x: Tensor) -> Tensor:
-    return x.reshape((*x.shape[:-1], 1, x.shape[-1]))
-
-
-def column(x: Tensor) -> Tensor:
-    return x.reshape((*x.shape, 1))
-
-
-def diagonal_of(a: Tensor) -> Tensor:
-    return pb.diagonal(a, 0, -2, -1)
-
-
-def largest(x: Tensor, axis: int | tuple[int, ...] = -1) -> Tensor:
-    """The largest magnitude along `axis`, which is kept. It is a scale, so it has no derivative."""
-    size = abs(x.detach())
-    return pb.max(size, axis=axis, keepdims=True) if x.size else pb.sum(size, axis=axis, keepdims=True)
-
-
-def nonzero(scale: Tensor) -> Tensor:
-    """`scale`, made safe to divide by."""
-    return pb.where(scale == 0, 1, scale)
-
-
-def times_power_of_two(x: Tensor, exponent: Tensor) -> Tensor:
-    """`x * 2**exponent` for a whole-number float. In two steps, since the factor alone may overflow."""
-    half = pb.floor(exponent / 2)
-    return x * pb.exp2(half) * pb.exp2(exponent - half)
-
-
-def hermitian(a: Tensor) -> Tensor:
-    """The Hermitian matrix that the lower triangle of `a` stands for."""
-    side = offsets(a)
-    if a.dtype.kind != "c":
-        return pb.where(side <= 0, a, a.mT)
-    return pb.where(side < 0, a, pb.where(side > 0, a.mH, a.real))
-
-
 def as_lower(name: str, a: ArrayLike, UPLO: str) -> Tensor:
     """A matrix whose lower triangle stands for the Hermitian matrix that triangle `UPLO` of `a` does."""
     check_option(name, "UPLO", UPLO, "LUlu")
     x = matrices(name, a, square=True)
     return x if UPLO in "Ll" else x.mH
-
-
-def take_rows(a: Tensor, order: Tensor) -> Tensor:
-    return pb.take_along_axis(a, column(order), axis=-2)
-
-
-def take_columns(a: Tensor, order: Tensor) -> Tensor:
-    return pb.take_along_axis(a, row(order), axis=-1)
 
 
 def general(name: str, a: ArrayLike, is_hermitian: bool) -> Tensor:

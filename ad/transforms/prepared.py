@@ -1,0 +1,163 @@
+"""The two steps behind `jit`: `make_program` and `prepare`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import pullback.tree as tree
+from pullback.core.caching import exact_key
+from pullback.core.devices import Device, common_engine, following, resolve
+from pullback.core.eager import EAGER, is_eager
+from pullback.core.engine import Engine, Executable
+from pullback.core.program import Program
+from pullback.core.spec import Spec
+from pullback.core.staging import stage
+from pullback.core.state import setting, state
+from pullback.core.tensor import Tensor, Tracer
+from pullback.errors import DeviceError, DTypeError
+from pullback.ops.call import call
+from pullback.ops.transfer import transfer
+from pullback.transforms import boundary
+
+signature_of = operator.attrgetter("spec", "engine", "weak")
+
+
+def numbers_in(structure: Any) -> tuple[Hashable, ...]:
+    """The dict keys and other labels of a pytree that its structure compares too loosely, as `1 == 1.0`."""
+    found: list[Hashable] = []
+
+    def visit(kind: type, labels: Any, children: Any) -> None:
+        found.extend(exact_key(x) for x in tree.leaves(labels) if isinstance(x, int | float | complex))
+
+    structure.walk(range(structure.num_leaves), visit)
+    return tuple(found)
+
+
+class FunctionProgram(Program):
+    """A program with the calling convention of the function that it was traced from."""
+
+    def __init__(self, f: Callable[..., Any], arguments: Any, likes: Sequence[Spec | Tensor]) -> None:
+        def flat(*tensors: Tensor) -> list[Tensor]:
+            results, self.results = boundary.flatten("jit", f(*arguments.unflatten(tensors)))
+            return results
+
+        program, self.closure = stage(flat, likes)  # what it captured: its first inputs
+        super().__init__(program.inputs, program.constants, program.equations, program.outputs)
+        self.arguments, self.numbers = arguments, numbers_in(arguments)
+
+
+def plain_signature(args: Sequence[Any]) -> tuple[tuple[Any, ...] | None, list[Any]]:
+    """Each argument's spec and engine, and its data, if all are plain tensors and nothing is being staged.
+
+    Such calls skip pytrees, which take longer than a small program does.
+    """
+    key: list[Any] = []
+    data: list[Any] = []
+    for x in args:
+        if type(x) is not Tensor or x.engine is None:
+            return None, data
+        key += x.spec, x.engine
+        data.append(x.data)
+    return tuple(key) if state.trace is EAGER else None, data
+
+
+class Prepared:
+    """A program compiled for one device."""
+
+    def __init__(self, program: FunctionProgram, engine: Engine) -> None:
+        self.program, self.device = program, engine
+        self._closure = [transfer(x, engine=engine) for x in program.closure]
+        self._specs, self._is_leaf = program.output_specs, program.results.is_leaf()
+        # What `plain_signature` gives for the arguments that `_direct` takes.
+        flat = program.arguments == tree.flatten((0,) * program.arguments.num_leaves)[1]
+        specs = program.input_specs[len(self._closure) :]
+        self._key = tuple(x for spec in specs for x in (spec, engine)) if flat else None
+
+    @functools.cached_property
+    def _held(self) -> list[Any] | None:
+        """The data of the closure, unless that is traced."""
+        return None if any(isinstance(x, Tracer) for x in self._closure) else self._inputs(self._closure)
+
+    def _direct(self, data: list[Any]) -> Any:
+        outputs = self._executable.run(*data)
+        if self._is_leaf:
+            return Tensor(outputs[0], self._specs[0], self.device)
+        return self.program.results.unflatten(
+            map(Tensor, outputs, self._specs, itertools.repeat(self.device))
+        )
+
+    @functools.cached_property
+    def _executable(self) -> Executable:
+        return _compiled(self.program, self.device)
+
+    def _checked(self, args: Any) -> list[Tensor]:
+        specs = self.program.input_specs[len(self._closure) :]
+        leaves, structure = tree.flatten(args)
+        wanted = [(spec, self.device, False) for spec in specs]
+        if (
+            structure == self.program.arguments
+            and [isinstance(x, Tensor) and signature_of(x) for x in leaves] == wanted
+        ):
+            return leaves
+        with setting("engine", self.device):
+            tensors = boundary.matching("run: the arguments", self.program.arguments, args, specs)
+        if (engine := common_engine("run", tensors)) not in (None, self.device):
+            raise DeviceError(
+                f"run: the program is on {self.device}, its arguments on {engine}; use x.to_device"
+            )
+        return tensors
+
+    def _inputs(self, tensors: Iterable[Tensor]) -> list[Any]:
+        return [x.data if x.engine else self.device.upload(x.data) for x in tensors]
+
+    def _apply(self, tensors: list[Tensor]) -> Any:
+        tensors = self._closure + tensors
+        if is_eager(tensors):
+            return self._direct(self._inputs(tensors))
+        with setting("engine", self.device):
+            return self.program.results.unflatten(call(*tensors, program=self.program))
+
+    def run(self, *args: Any) -> Any:
+        """Call the program on arguments like those that it was made from."""
+        key, data = plain_signature(args)
+        if key == self._key and key is not None and self._held is not None:
+            return self._direct(self._held + data)
+        return self._apply(self._checked(args))
+
+    def explain(self) -> str:
+        """The kernels, library calls, graph segments and peak memory of one run."""
+        return self._executable.explain()
+
+    def profile(self, *args: Any) -> list[tuple[str, float]]:
+        """Run once, and give each step's label and its time in seconds."""
+        tensors = (x.concrete("profile") for x in self._closure + self._checked(args))
+        return self._executable.profile(*self._inputs(tensors))
+
+
+@functools.lru_cache(64)  # so that a function which is traced again is not compiled again
+def _compiled(program: Program, engine: Engine) -> Executable:
+    return engine.compile(program)
+
+
+def make_program(f: Callable[..., Any], *args: Any) -> Program:
+    """Trace `f` into a printable, device-free program. Only the shapes and dtypes of `args` matter."""
+    leaves, structure = tree.flatten(args)
+    with following(leaves):
+        return FunctionProgram(
+            f, structure, [x if isinstance(x, Spec) else boundary.as_tensor("jit", x) for x in leaves]
+        )
+
+
+def prepare(program: Program, device: Device | None = None) -> Prepared:
+    """Compile a result of `make_program` for `device`. Tensors that it captured are moved there."""
+    if not isinstance(program, FunctionProgram):
+        raise DTypeError(
+            f"prepare takes a result of pb.make_program(f, *args); got a {type(program).__name__}"
+        )
+    prepared = Prepared(program, resolve(device))
+    prepared._executable.optimize()
+    return prepared

@@ -1,0 +1,58 @@
+"""What eigenvalues and singular values share: the check of convergence, and the rules of values alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pullback as pb
+from pullback import Tensor
+from pullback.extend import Primitive
+from pullback.linalg.algebra import hermitian, offsets, row
+from pullback.linalg.arguments import checked
+from pullback.linalg.declarations import Tangents
+
+
+def converged(name: str, *results: Tensor) -> list[Tensor]:
+    """The results of a spectral primitive, each checked against the last one, its `info`."""
+    problem = "is not finite, or its decomposition did not converge; look for NaN or infinity in it"
+    return [checked(x, results[-1] != 0, name, problem) for x in results[:-1]]
+
+
+def define_values(
+    op: Primitive, alone: Callable[..., Tensor], with_vectors: Callable[..., Any], triangle: bool = False
+) -> None:
+    """Define the values of a spectrum, whose vectors are computed only for a derivative.
+
+    `with_vectors(a, name)` returns `(values, left, right)`, where the tangent of the values is the diagonal
+    of `left.mH @ da @ right`. With `triangle`, the lower one of `a` stands for a Hermitian matrix.
+    """
+    op.def_decomposition(alone)
+
+    @op.def_joint_jvp
+    def jvp(tangents: Tangents, a: Tensor, *, name: str) -> tuple[Tensor, Tensor]:
+        values, left, right = with_vectors(a, name)
+        da = hermitian(tangents[0]) if triangle else tangents[0]
+        return values, _in_field_of(values, paired(left, da @ right))
+
+    @op.def_vjp
+    def vjp(active: Sequence[bool], a: Tensor, *, name: str) -> tuple[Tensor, Any]:
+        values, left, right = with_vectors(a, name)
+
+        def pull(ct: Tensor) -> tuple[Tensor]:
+            gradient = _in_field_of(a, (left * row(ct)) @ right.mH)
+            if triangle:
+                side = offsets(gradient)
+                gradient = pb.where(side < 0, 2 * gradient, pb.where(side == 0, gradient.real, 0))
+            return (gradient,)
+
+        return values, pull
+
+
+def _in_field_of(like: Tensor, x: Tensor) -> Tensor:
+    return x if like.dtype.kind == "c" else x.real
+
+
+def paired(left: Tensor, right: Tensor) -> Tensor:
+    """The diagonal of `left.mH @ right`."""
+    return pb.sum(left.conj() * right, axis=-2)

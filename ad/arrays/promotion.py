@@ -50,6 +50,14 @@ def inexact(x: ArrayLike, dtype: dt.DTypeLike = None) -> Tensor:
     return x if x.spec.dtype.kind in "fc" else convert(x, dt.float64)
 
 
+def real_float(name: str, x: ArrayLike) -> Tensor:
+    """`x` as a real floating tensor. Integers give float64."""
+    y = inexact(x)
+    if y.dtype.kind == "c":
+        raise DTypeError(f"{name} is defined for real numbers; got {y.dtype}. Pass x.real or abs(x)")
+    return y
+
+
 _WIDENED = {"b": dt.int64, "i": dt.int64, "u": dt.uint64}
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 import pullback.arrays as xp
-from pullback.arrays.promotion import ArrayLike, inexact, promote
+from pullback.arrays.promotion import ArrayLike, inexact, promote, real_float
 from pullback.arrays.tangents import multiply_tangent as gated
 from pullback.core.dtypes import FLOAT, INEXACT, REAL
 from pullback.core.tensor import Tensor
 from pullback.errors import ShapeError
-from pullback.nn.family import family, real_float
+from pullback.nn.family import family
 from pullback.ops import scalar
 
 __all__ = [

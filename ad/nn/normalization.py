@@ -6,12 +6,12 @@ import math
 
 import pullback.arrays as xp
 from pullback.arrays.axes import Axes, as_axes, as_axis
-from pullback.arrays.promotion import ArrayLike, beside
+from pullback.arrays.promotion import ArrayLike, beside, real_float
 from pullback.core.dtypes import FLOAT
 from pullback.core.spec import Shape
 from pullback.core.tensor import Tensor
 from pullback.errors import ShapeError
-from pullback.nn.family import family, real_float
+from pullback.nn.family import family
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm", "standardize"]
 

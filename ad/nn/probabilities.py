@@ -7,14 +7,14 @@ from typing import Any
 
 import pullback.arrays as xp
 from pullback.arrays.axes import Axes, as_axes, as_axis, as_size
-from pullback.arrays.promotion import ArrayLike, beside, inexact, operand, promote
+from pullback.arrays.promotion import ArrayLike, beside, inexact, operand, promote, real_float
 from pullback.arrays.tangents import multiply_tangent as weighted
 from pullback.core import dtypes as dt
 from pullback.core.failure import Failure
 from pullback.core.tensor import Tensor
 from pullback.errors import DTypeError, IndexingError, ShapeError
 from pullback.nn.activations import softplus
-from pullback.nn.family import family, real_float
+from pullback.nn.family import family
 from pullback.ops.guard import guard
 
 __all__ = [

@@ -8,11 +8,10 @@ from collections.abc import Callable
 import pullback.arrays as xp
 from pullback import nn
 from pullback.arrays.axes import Axes
-from pullback.arrays.promotion import ArrayLike, promote
+from pullback.arrays.promotion import ArrayLike, promote, real_float
 from pullback.arrays.tangents import multiply_tangent
 from pullback.core.dtypes import FLOAT
 from pullback.core.tensor import Tensor
-from pullback.nn.family import real_float
 from pullback.special.family import family
 
 __all__ = ["entr", "expit", "log_expit", "log_softmax", "logit", "logsumexp", "softmax", "xlog1py", "xlogy"]

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback.arrays.promotion import ArrayLike
+from pullback.arrays.promotion import ArrayLike, real_float
 from pullback.core.dtypes import FLOAT
 from pullback.core.registry import Family, lazy
 from pullback.core.tensor import Tensor
-from pullback.nn.family import real_float
 from pullback.ops.elementwise import elementwise
 
 family = Family("special")

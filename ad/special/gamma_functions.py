@@ -8,11 +8,10 @@ import numpy as np
 
 import pullback.arrays as xp
 from pullback.arrays.axes import as_shape
-from pullback.arrays.promotion import ArrayLike
+from pullback.arrays.promotion import ArrayLike, real_float
 from pullback.core.dtypes import FLOAT, Array, float64
 from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError
-from pullback.nn.family import real_float
 from pullback.ops.elementwise import Elementwise, elementwise
 from pullback.special.family import declare, family, polynomial
 

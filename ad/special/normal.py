@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 
 import pullback.arrays as xp
-from pullback.arrays.promotion import ArrayLike
+from pullback.arrays.promotion import ArrayLike, real_float
 from pullback.arrays.tangents import divide_tangent
 from pullback.core.dtypes import FLOAT, float32
 from pullback.core.tensor import Tensor
-from pullback.nn.family import real_float
 from pullback.ops import scalar
 from pullback.special.family import declare, family
 

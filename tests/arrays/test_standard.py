@@ -6,7 +6,7 @@ import operator
 import array_api_strict as strict
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings, strategies as st
+from hypothesis import HealthCheck, assume, given, settings, strategies as st
 from hypothesis.extra.array_api import make_strategies_namespace
 
 import pullback as pb
@@ -86,8 +86,11 @@ def test_no_tracer_hides_a_method():
         assert not methods & set(kind.__slots__), kind
 
 
-def compare(function, *args, **kwargs):
-    """`function(xp, *args)` agrees with the reference, unless that refuses the call."""
+def compare(function, *args, normwise=False, **kwargs):
+    """`function(xp, *args)` agrees with the reference, unless that refuses the call.
+
+    A Fourier transform's rounding is `normwise`: in proportion to its largest entry.
+    """
 
     def theirs(value):
         if isinstance(value, list):
@@ -95,7 +98,7 @@ def compare(function, *args, **kwargs):
         return strict.asarray(to_numpy(value)) if isinstance(value, pb.Tensor) else value
 
     try:
-        expected = function(strict, *map(theirs, args), **kwargs)
+        expected = function(strict, *map(theirs, args), **{key: theirs(x) for key, x in kwargs.items()})
     except (TypeError, ValueError, OverflowError, IndexError):
         return False
     results = function(pb, *args, **kwargs)
@@ -107,14 +110,15 @@ def compare(function, *args, **kwargs):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         if want.dtype.kind in "fc":
             eps = np.finfo(want.dtype).eps
-            np.testing.assert_allclose(got, want, 64 * eps, 16 * eps)
+            scale = np.abs(want).max(initial=1) if normwise else 1
+            np.testing.assert_allclose(got, want, 64 * eps, 16 * eps * scale)
         else:
             np.testing.assert_array_equal(got, want)
     return True
 
 
 def named(name):
-    return lambda xp, *args, **kwargs: getattr(xp, name)(*args, **kwargs)
+    return lambda xp, *args, **kwargs: operator.attrgetter(name)(xp)(*args, **kwargs)
 
 
 @st.composite
@@ -187,10 +191,15 @@ def axes(x):
 
 
 def axis(x, extra=0):
-    return st.integers(-x.ndim - extra, x.ndim + extra - 1) if x.ndim + extra else st.just(0)
+    return st.integers(-x.ndim - extra, x.ndim + extra - 1) if x.ndim + extra else st.nothing()
+
+
+def indices(shape):
+    return xps.arrays(pb.int64, shape, elements=st.integers(-2, 1))
 
 
 SMALL, FLAG = st.integers(-3, 3), st.booleans()
+NORMS = st.sampled_from(["backward", "ortho", "forward"])
 ARGUMENTS = {
     **dict.fromkeys(
         ["sum", "prod", "max", "min", "mean", "any", "all", "count_nonzero"],
@@ -213,26 +222,63 @@ ARGUMENTS = {
     "unstack": lambda x: ((), {"axis": axis(x)}),
     "concat": lambda x: ((), {"axis": st.none() | axis(x)}),
     "stack": lambda x: ((), {"axis": axis(x, 1)}),
+    **dict.fromkeys(("sort", "argsort"), lambda x: ((), {"axis": axis(x), "descending": FLAG})),
+    **dict.fromkeys(("argmax", "argmin"), lambda x: ((), {"axis": st.none() | axis(x), "keepdims": FLAG})),
+    **dict.fromkeys(
+        ("cumulative_sum", "cumulative_prod"), lambda x: ((), {"axis": axis(x), "include_initial": FLAG})
+    ),
+    **dict.fromkeys(("nonzero", "unique_counts", "unique_inverse", "unique_all"), lambda x: ((), {})),
+    "diff": lambda x: ((), {"axis": axis(x), "n": st.integers(0, 3), "append": st.none() | st.just(x)}),
+    "repeat": lambda x: ((st.integers(0, 3),), {"axis": st.none() | axis(x)}),
+    "take": lambda x: ((indices((2,)),), {"axis": axis(x)}),
+    "take_along_axis": lambda x: ((indices(x.shape),), {"axis": axis(x)}),
+    "clip": lambda x: ((), {"min": st.none() | tensors(x.dtype, x.shape), "max": st.none() | st.just(2)}),
+    "where": lambda x: ((st.just(x), tensors(x.dtype, x.shape[1:])), {}),
+    "vecdot": lambda x: ((tensors(x.dtype, x.shape[-1:]),), {}),
+    "tensordot": lambda x: ((tensors(x.dtype, x.shape[-1:] * 2),), {"axes": st.integers(0, 1)}),
+    "matmul": lambda x: ((tensors(x.dtype, (*x.shape[-1:], 2)) | tensors(x.dtype, x.shape[-1:]),), {}),
+    "linalg.vector_norm": lambda x: (
+        (),
+        {"axis": axes(x), "keepdims": FLAG, "ord": st.sampled_from([2, 1, 0, -1, 3.5, np.inf, -np.inf])},
+    ),
+    "linalg.matrix_norm": lambda x: (
+        (),
+        {"keepdims": FLAG, "ord": st.sampled_from(["fro", "nuc", 1, -1, 2, np.inf, -np.inf])},
+    ),
+    **dict.fromkeys(("linalg.diagonal", "linalg.trace"), lambda x: ((), {"offset": SMALL})),
+    **dict.fromkeys(
+        [f"fft.{name}" for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")],
+        lambda x: ((), {"n": st.none() | st.integers(1, 5), "axis": axis(x), "norm": NORMS}),
+    ),
+    **dict.fromkeys(
+        [f"fft.{name}" for name in ("fftn", "ifftn", "rfftn", "irfftn")],
+        lambda x: ((), {"axes": axes(x), "norm": NORMS}),
+    ),
+    **dict.fromkeys(("fft.fftshift", "fft.ifftshift"), lambda x: ((), {"axes": axes(x)})),
 }
+
+
+def dtypes_of(name):
+    if name in ("var", "std", "mean", "max", "min", "sort", "argsort", "argmax", "argmin", "clip"):
+        return DTYPES[9:11] + DTYPES[1:3] * ("sort" in name or "arg" in name)
+    if "." in name:
+        return DTYPES[9:11] if name in ("fft.rfft", "fft.ihfft", "fft.rfftn") else DTYPES[:8:-1]
+    return DTYPES[::-1]
 
 
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_functions_of_axes(name, device):
     @examples(20 if device == "cpu" else 6)
-    @given(
-        st.sampled_from(DTYPES[::-1] if name not in ("var", "std", "mean", "max", "min") else DTYPES[9:11]),
-        SHAPES,
-        st.data(),
-    )
+    @given(st.sampled_from(dtypes_of(name)), SHAPES, st.data())
     def check(dtype, shape, data):
-        x = data.draw(
-            tensors(dtype, shape if name not in ("tril", "triu", "matrix_transpose") else (2, 3, *shape))
-        )
+        if name.startswith(("tri", "matrix", "linalg")):
+            shape = (2, 3, *shape)
+        if name.startswith(("fft", "take")):  # the standard defines neither along an empty axis
+            shape = (3, *(size + 2 for size in shape))
+        x = data.draw(tensors(dtype, shape))
         args, kwargs = ARGUMENTS[name](x)
         args, kwargs = data.draw(st.tuples(*args)), data.draw(st.fixed_dictionaries(kwargs))
-        first = [x, pb.flip(x)] if name in ("concat", "stack") else x
-        compared.append(compare(named(name), first, *args, **kwargs))
+        first = [x, pb.flip(x)] if name in ("concat", "stack") else x != 0 if name == "where" else x
+        assume(compare(named(name), first, *args, normwise="fft" in name, **kwargs))
 
-    compared = []
-    check()
-    assert any(compared)
+    check()  # it fails if the reference refuses every call

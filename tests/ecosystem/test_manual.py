@@ -1,10 +1,12 @@
 """The examples, and the code in the README and the manual."""
 
+import importlib
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -23,6 +25,16 @@ def test_example_checks_itself(path, device, tmp_path):
     output = run(path, "--small", "--device", device, cwd=tmp_path)
     assert f"running on {device}" in output
     assert "expected" in output
+
+
+@pytest.mark.parametrize(
+    "module", re.findall(r"automodule:: (\S+)", (ROOT / "docs/api.rst").read_text("utf-8"))
+)
+def test_the_manual_names_all_that_is_public(module):
+    """But for what pullback has under NumPy's own names."""
+    words = set(re.findall(r"\w+", " ".join(path.read_text("utf-8") for path in ROOT.glob("docs/*.md"))))
+    known = words.union(dir(np) if module == "pullback" else ())
+    assert not set(importlib.import_module(module).__all__) - known
 
 
 def pages():

@@ -6,7 +6,7 @@ import sys
 from functools import cache
 from typing import Any, NamedTuple
 
-from pullback.errors import BackendUnavailableError
+from pullback.errors import BackendUnavailableError, DeviceError, OutOfMemoryError
 from pullback.gpu.libraries import require
 
 
@@ -68,9 +68,25 @@ def describe(index: int) -> DeviceInfo:
 def primary_context(index: int) -> int:
     """The context that the CUDA runtime, and so every other library, uses for a device."""
     device, context = ctypes.c_int(), ctypes.c_void_p()
-    call("cuDeviceGet", ctypes.byref(device), index)
-    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    try:
+        call("cuDeviceGet", ctypes.byref(device), index)
+        call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    except cupy().cuda.driver.CUDADriverError as error:
+        kind = OutOfMemoryError if "OUT_OF_MEMORY" in str(error) else DeviceError
+        raise kind(
+            f"cuda:{index} cannot be opened ({error}); see in nvidia-smi which processes hold it, "
+            "or choose another device"
+        ) from error
     return context.value or 0
+
+
+def nearly_full() -> bool:
+    """Whether the current device may have too little memory left for a library's own needs."""
+    runtime = cupy().cuda.runtime
+    try:
+        return bool(runtime.memGetInfo()[0] < 256 << 20)
+    except runtime.CUDARuntimeError:
+        return False
 
 
 def gpu_required() -> bool:

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 MAX_IN_FLIGHT = 16
 _OUT_OF_MEMORY = re.compile("ALLOC_FAILED|OUT_OF_MEMORY|MemoryAllocation")
+_VAGUE = re.compile("INTERNAL_ERROR|NOT_INITIALIZED")  # what libraries say if a handle or plan finds no room
 
 
 class Queue:
@@ -172,9 +173,9 @@ def is_cuda_error(error: Exception) -> bool:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or (
-        is_cuda_error(error) and bool(_OUT_OF_MEMORY.search(str(error)))
-    )
+    if not is_cuda_error(error):
+        return isinstance(error, MemoryError)
+    return bool(_OUT_OF_MEMORY.search(str(error)) or (_VAGUE.search(str(error)) and driver.nearly_full()))
 
 
 def _take(items: deque[T]) -> list[T]:

@@ -5,6 +5,8 @@ import pytest
 import pullback as pb
 from pullback.gpu.kernels import nvrtc
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes three quarters of the GPU
+
 
 def require_gpu():
     if os.environ.get("PULLBACK_REQUIRE_GPU") == "1":

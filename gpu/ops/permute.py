@@ -79,7 +79,7 @@ def _box(axes: Sequence[Axis], unit: int, each: int) -> dict[Axis, int]:
     """The box of the smallest block that moves whole cache lines, if its threads take `each` elements."""
     for threads in (_THREADS, 2 * _THREADS, 4 * _THREADS):
         box = choose_box(axes, (1, 1.01), threads * each)  # a tie goes to the writes, which suffer more
-        if min(run_length(box, 0), run_length(box, 1)) * unit >= _LINE:
+        if min(run_length(box, 0), run_length(box, 1)) * unit >= (2 * _LINE if unit >= 8 else _LINE):
             break
     return box
 

@@ -1,4 +1,5 @@
 import gc
+import os
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -154,6 +155,25 @@ def test_more_than_the_device_has_is_a_memory_error(engine):
     assert float(pb.sum(pb.ones(3))) == 3
 
 
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="fills the device, so it must run alone")
+def test_a_full_device_is_a_memory_error_until_tensors_are_dropped(python):
+    script = """
+        import subprocess, sys, pytest, pullback as pb
+        x, held = pb.eye(300, device="cuda") * 4, []
+        for size in (1 << 30, 1 << 25, 1 << 21):
+            with pytest.raises(pb.OutOfMemoryError):
+                while True:
+                    held.append(pb.ones(size, dtype="int8", device="cuda"))
+        opening = [sys.executable, "-c", "import pullback as pb; pb.gpu.CudaEngine.open(0)"]
+        assert b"OutOfMemoryError: cuda:0 cannot be opened" in subprocess.run(opening, stderr=-1).stderr
+        with pytest.raises(pb.OutOfMemoryError):
+            pb.linalg.eigvals(x)
+        held.clear()  # the pool keeps the memory, and must give it up for the libraries
+        print(round(abs(pb.linalg.eigvals(x)[0]).item()), round(abs(pb.fft.fft(x)[0, 0]).item()))
+    """
+    assert python(script) == "4 4"
+
+
 def test_indexing_passes_two_to_the_31():
     if pb.gpu.devices()[0].memory < 8 << 30:
         pytest.skip("needs 8 GiB")
@@ -223,6 +243,12 @@ def test_a_vendors_error_becomes_ours(engine):
     with pytest.raises(pb.DeviceError, match="INVALID_VALUE"), pb.gpu.session(engine) as lent:
         at = lent.allocate((1,), "float64")
         lent.cusolver.routine("potrf", "float64")(0, -1, at, 1, at, 1, at)
+    assert float(pb.sum(pb.ones(3))) == 3
+
+
+def test_a_device_that_the_driver_refuses_gives_our_error(engine):
+    with pytest.raises(pb.DeviceError, match=r"cuda:999 cannot be opened.*nvidia-smi"):
+        driver.primary_context(999)
     assert float(pb.sum(pb.ones(3))) == 3
 
 

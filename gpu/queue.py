@@ -173,9 +173,10 @@ def is_cuda_error(error: Exception) -> bool:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    if not is_cuda_error(error):
-        return isinstance(error, MemoryError)
-    return bool(_OUT_OF_MEMORY.search(str(error)) or (_VAGUE.search(str(error)) and driver.nearly_full()))
+    said = str(error) if is_cuda_error(error) else ""
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(said):
+        return True
+    return bool(_VAGUE.search(said)) and driver.nearly_full()
 
 
 def _take(items: deque[T]) -> list[T]:

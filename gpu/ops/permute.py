@@ -22,7 +22,7 @@ SOURCE = cuda_source(__file__, "walk.cuh", "permute.cu")
 _UNITS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "u64", 16: "Pack<int, 4>"}  # by size
 _THREADS = 256
 _LINE = 128  # bytes
-_FEW = 1 << 17  # elements
+_FEW, _MANY = 1 << 17, 1 << 23  # elements
 
 
 class Permutation(NamedTuple):
@@ -51,9 +51,10 @@ def plan_permutation(x: Spec, order: Shape, multiprocessors: int) -> Permutation
     table = np.resize(moves[::lanes], (threads * each, 4)).astype(walk.dtype)  # repeats do no harm
     # With small units, two boxes share the work of setting up.
     turns = 2 if unit < 8 and points(corners) > 32 * multiprocessors else 1
-    name, grid = f"permute_boxes<{kind}, {lanes}, {each}, {types}>", ceil_div(points(corners), turns)
+    name = f"permute_boxes<{kind}, {_UNITS[unit * lanes]}, {each}, {types}>"
     args = ..., ..., ..., walk, points(corners), turns, int(moves[1, 3] - moves[0, 3])
-    return Permutation(Launch(SOURCE, name, grid, threads, args, (int(moves[:, 2].max()) + 1) * unit), table)
+    shared = (int(moves[:, 2].max()) + 1) * unit
+    return Permutation(Launch(SOURCE, name, ceil_div(points(corners), turns), threads, args, shared), table)
 
 
 def _widened(axes: Sequence[Axis], unit: int) -> tuple[Sequence[Axis], int]:
@@ -77,9 +78,11 @@ def _in_words(axes: Sequence[Axis], unit: int) -> tuple[Sequence[Axis], int]:
 
 def _box(axes: Sequence[Axis], unit: int, each: int) -> dict[Axis, int]:
     """The box of the smallest block that moves whole cache lines, if its threads take `each` elements."""
-    for threads in (_THREADS, 2 * _THREADS, 4 * _THREADS):
+    narrow = unit < 8
+    blocks = (_THREADS, 2 * _THREADS, 4 * _THREADS)
+    for threads in blocks[1:] if narrow and extent(axes) > _MANY else blocks:
         box = choose_box(axes, (1, 1.01), threads * each)  # a tie goes to the writes, which suffer more
-        if min(run_length(box, 0), run_length(box, 1)) * unit >= (2 * _LINE if unit >= 8 else _LINE):
+        if min(run_length(box, 0), run_length(box, 1)) * unit >= (_LINE if narrow else 2 * _LINE):
             break
     return box
 

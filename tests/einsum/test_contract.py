@@ -128,6 +128,15 @@ def test_permutations(shape, dtype, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((8316, 8572), "int8"), ((4415, 4159), "int16"), ((4415, 4159), "float32")], ids=str
+)
+def test_permutations_whose_blocks_take_several_boxes(shape, dtype):
+    x = np.random.default_rng(0).integers(-100, 100, shape, "int8").astype(dtype)
+    assert np.array_equal(pb.asarray(x, device="cuda:0").T.to_device("cpu"), x.T)
+
+
+@pytest.mark.gpu
 def test_offsets_beyond_32_bits():
     rows, columns = (1 << 16) + 3, 1 << 15
     left, right = (np.arange(n, dtype="int64").astype("int8") for n in (rows, columns))

@@ -31,7 +31,7 @@ def print_table(header, lines):
     )
 
 
-def tables(workloads, options):
+def time_table(workloads, options):
     peers = [peer for peer in PEERS if any(peer in rows for rows in workloads.values())]
     lines = []
     for name, rows in workloads.items():
@@ -52,6 +52,8 @@ def tables(workloads, options):
     lines.append(["geometric mean", *[""] * (len(header) - 1), f"**{means[0]:.2f}**", f"{means[1]:.2f}"])
     print_table([*header, "ratio", "pipelined ratio"], lines)
 
+
+def startup_table(workloads):
     columns = {"first call, s": ("pullback", "first_call_s"), "JAX's": ("jax", "first_call_s")}
     columns |= {"peak MiB": ("pullback", "peak_bytes", 2**-20), "PyTorch's": ("torch", "peak_bytes", 2**-20)}
     print_table(
@@ -93,7 +95,9 @@ def main():
         for name, rows in report["workloads"].items()
         if name not in PER_OP and "median_ms" in rows.get("pullback", {})
     }
-    tables(workloads, options)
+    time_table(workloads, options)
+    if any("first_call_s" in rows["pullback"] for rows in workloads.values()):
+        startup_table(workloads)
     if options.chart:
         chart(workloads, f"Value and gradient on {report['machine'].split(',')[0]}", options.chart)
 

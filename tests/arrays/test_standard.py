@@ -62,6 +62,7 @@ def test_names_and_signatures(extension):
     names = standard_functions(theirs)
     assert len(names) > 10
     for name in names:
+        assert name in ours.__all__ or name == "__array_namespace_info__"
         assert_accepts_the_same_calls(getattr(ours, name), getattr(theirs, name))
 
 

@@ -90,6 +90,12 @@ APPLICATIONS = {
         cuda={"bond": [4, 17, 48, 96, 128, 96, 48, 17, 4], "sites": 20},
         cpu={"bond": [2, 9, 24, 40, 24, 9, 2], "sites": 10},
     ),
+    "ipeps_6": Application(
+        "quantum.ipeps",
+        cuda={"D": 6, "chi": 128, "steps": 8},
+        cpu={"D": 6, "chi": 24, "steps": 2},
+        peers=("jax",),  # PyTorch calls the same eigensolver, and is slower around it
+    ),
     "hmc": Application(
         "sampling.hmc",
         cuda={"chains": 4096, "sites": 8, "draws": 200, "leaps": 8},

@@ -133,9 +133,17 @@ def heisenberg(L, sites, gradient=False):
 def sparse_products(L, side, rows):
     """A five-point Laplacian on a grid, and a matrix with 32 random entries a row, times vectors from either
     side; and the second times 16 columns."""
-    line = scipy.sparse.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(side, side))
-    scattered = scipy.sparse.random_array((rows, rows), density=32 / rows, rng=rng)
-    matrices = [scipy.sparse.csr_matrix(m) for m in (scipy.sparse.kronsum(line, line), scattered)]
+    size, count = side * side, 32 * rows
+    along = np.where(np.arange(1, size) % side, -1.0, 0)
+    laplacian = scipy.sparse.diags_array(
+        [-1.0, along, 4, along, -1], offsets=[-side, -1, 0, 1, side], shape=(size, size)
+    )
+    columns = np.sort(rng.integers(rows, size=(rows, 32))).ravel()
+    scattered = scipy.sparse.csr_array(
+        (rng.random(count), columns, np.arange(0, count + 1, 32)), (rows, rows)
+    )
+    scattered.sum_duplicates()
+    matrices = [scipy.sparse.csr_matrix(m) for m in (laplacian, scattered)]
     grid, other = (
         L.pb.sparse.csr_array(m, device=L.device) if hasattr(L, "pb") else L.sparse.csr_matrix(m)
         for m in matrices
@@ -144,4 +152,4 @@ def sparse_products(L, side, rows):
     def products(u, v, block):
         return grid @ u, grid.T @ u, other @ v, other.T @ v, other @ block
 
-    return products, [rng.standard_normal(shape) for shape in (side * side, rows, (rows, 16))]
+    return products, [rng.standard_normal(shape) for shape in (size, rows, (rows, 16))]

@@ -1,0 +1,152 @@
+"""Look for cliffs: time the public functions on small, odd and large operands, beside PyTorch.
+
+    python benchmarks/functions.py [--device cuda] [--only REGEX] [--top N]
+
+Both run eagerly, in this process, on the same numbers. The group `cliffs` is also timed under `jit`, and
+in JAX. The worst ratios come first. The exit status is 1 if a result disagrees.
+"""
+
+import argparse
+import functools
+import math
+import os
+import re
+import sys
+import time
+from typing import NamedTuple
+
+import torch
+from adapters import leaves
+from function_cases import GROUPS
+
+import pullback as pb
+
+LARGE = {"cpu": 1 << 20, "cuda": 1 << 24}  # the elements of a large operand
+TOLERANCE = 1e-3  # in norm. A long running sum in single precision loses nearly this much in the peers
+OURS = "pullback", "jit"
+
+
+class Row(NamedTuple):
+    ratio: float  # of pullback's eager time to the best peer's
+    title: str
+    seconds: dict[str, float]
+
+
+@functools.cache
+def made(operand, position, device):
+    """Random numbers in PyTorch, other ones for each `position` among a case's operands."""
+    shape, kind, dtype = operand.shape, operand.kind, getattr(torch, operand.dtype)
+    torch.manual_seed(position)
+    if kind == "index":
+        return torch.randint(operand.bound, shape, dtype=dtype, device=device)
+    if kind == "unit":
+        return torch.rand(shape, dtype=dtype, device=device).clip(1e-3, 1 - 1e-3)
+    if kind == "distinct":  # the libraries share a gradient among ties in different ways
+        return (torch.randperm(math.prod(shape), device=device) / math.prod(shape)).to(dtype).reshape(shape)
+    x = torch.randn(shape, dtype=dtype, device=device)
+    return x.sort().values if kind == "sorted" else x
+
+
+def load_jax():
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    return jax
+
+
+def contestants(case, device):
+    """For each name, a call and what waits for its result."""
+    given = [made(operand, position, device) for position, operand in enumerate(case.operands)]
+    ours, wait = [pb.from_dlpack(x) for x in given], lambda _: pb.synchronize(device)
+    found = {
+        "torch": (
+            functools.partial(case.torch, *given),
+            lambda _: torch.get_device_module(device).synchronize(),
+        ),
+        "pullback": (functools.partial(case.ours, *ours), wait),
+    }
+    if case.jax:
+        jax = load_jax()
+        theirs = jax.jit(functools.partial(case.jax, jax))
+        found["jit"] = functools.partial(pb.jit(case.ours), *ours), wait
+        found["jax"] = functools.partial(theirs, *map(jax.numpy.from_dlpack, given)), jax.block_until_ready
+    return found
+
+
+def agrees(got, want):
+    got, wide = torch.from_dlpack(got), torch.complex128 if want.is_complex() else torch.float64
+    return (
+        got.shape == want.shape and (got.to(wide) - want.to(wide)).norm() <= TOLERANCE * want.to(wide).norm()
+    )
+
+
+def checked(case, device):
+    """The contestants, compiled and warm. Raises if one disagrees with PyTorch."""
+    found, want = contestants(case, device), None
+    for name, (call, wait) in found.items():
+        for _ in range(5 if name in OURS else 1):  # until what is hot is compiled, and graphs replay
+            wait(out := call())
+        parts = list(out) if isinstance(out, tuple) else leaves(out)
+        want = want or parts
+        if not all(agrees(*sides) for sides in zip(parts, want, strict=True)):
+            raise ArithmeticError(f"{name} disagrees with PyTorch")
+    return found
+
+
+def seconds(call, wait, budget):
+    """The time of a call, in a run of as many as fit the budget."""
+
+    def run(count):
+        start = time.perf_counter()
+        for _ in range(count):
+            out = call()
+        wait(out)
+        return (time.perf_counter() - start) / count
+
+    best = run(1)
+    for _ in range(2):
+        if best < budget:
+            best = min(best, run(math.ceil(budget / 2 / best)))
+    return best
+
+
+def timed(title, found, budget):
+    times = {name: seconds(*entry, budget) for name, entry in found.items()}
+    return Row(times["pullback"] / min(t for name, t in times.items() if name not in OURS), title, times)
+
+
+def selected(device, only=""):
+    titled = ((f"{group.__name__}: {case}", case) for group in GROUPS for case in group(LARGE[device]))
+    return [(title, case) for title, case in titled if re.search(only, title)]
+
+
+def show(rows):
+    names = (*OURS, "torch", "jax")
+    print("ratio" + "".join(f"{name:>10}" for name in names) + "  (microseconds)")
+    for ratio, title, times in rows:
+        cells = (f"{1e6 * times[name]:10.1f}" if name in times else " " * 10 for name in names)
+        print(f"{ratio:5.2f}{''.join(cells)}  {title}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", default="cpu", choices=list(LARGE))
+    parser.add_argument("--only", default="", help="a regular expression for the rows' titles")
+    parser.add_argument("--top", type=int, help="how many rows to print")
+    parser.add_argument("--seconds", type=float, default=0.005, help="for each contestant in each case")
+    options = parser.parse_args()
+    torch.backends.cuda.matmul.allow_tf32 = False
+    rows, wrong = [], False
+    for title, case in selected(options.device, options.only):
+        try:
+            rows.append(timed(title, checked(case, options.device), options.seconds))
+        except ArithmeticError as error:
+            print(f"{title}: {error}", flush=True)
+            wrong = True
+    show(sorted(rows, key=lambda row: -row.ratio)[: options.top])
+    return wrong
+
+
+if __name__ == "__main__":
+    sys.exit(main())

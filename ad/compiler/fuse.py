@@ -67,6 +67,7 @@ class _Fuser:
 
     def join(self, group: Group, member: Member) -> None:
         group.members.append(member)
+        group.ops += member.equation.op not in _VIEWS
         group.wanted.discard(member.equation.outputs[0])
         for atom, index in member.operands:
             self.read(group, atom, index)

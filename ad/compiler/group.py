@@ -42,7 +42,7 @@ class Group:
         self.results: list[Result] = []
         self.members: list[Member] = []  # last first
         self.wanted: set[Var] = set()
-        self.weight = self.reductions = self.held = 0
+        self.ops = self.weight = self.reductions = self.held = 0
         self.strided = False  # whether it reduces rows that are not contiguous
 
     @property
@@ -58,7 +58,7 @@ class Group:
     def has_room(self, weight: int) -> bool:
         return (
             self.weight + weight <= self.target.max_nodes
-            and len(self.members) < self.target.max_ops
+            and self.ops < self.target.max_ops
             and len(self.wanted) + len(self.results) < self.target.max_buffers
         )
 

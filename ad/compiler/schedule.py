@@ -21,8 +21,9 @@ def schedule(
 
 def into_kernels(program: Program, target: Target, scalars: frozenset[int] = frozenset()) -> Program:
     """The last passes. Most CPU programs never need them, so start-up does not load them."""
+    from pullback.compiler.components import split_components
     from pullback.compiler.fuse import fuse
     from pullback.compiler.loops.whole import whole_loops
 
     program = whole_loops(program, target.kind, target.loops)
-    return fuse(in_fusible_forms(program, target), target, scalars)
+    return fuse(split_components(in_fusible_forms(program, target), target), target, scalars)

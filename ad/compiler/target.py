@@ -28,7 +28,7 @@ class Target(NamedTuple):
 
     # What one kernel may hold.
     max_nodes: int  # after ops are expanded into templates
-    max_ops: int
+    max_ops: int  # besides views
     max_buffers: int
     max_reductions: int
     max_held_bytes: int  # of a row's column sums, which a kernel holds while it reduces that row

@@ -15,6 +15,7 @@ from pullback.ops.reduce import Reduction
 
 MOVES = {*VIEWS, assemble.concatenate, assemble.unslice, assemble.update_slice}
 _ARITHMETIC = {scalar.add, scalar.subtract, scalar.multiply, scalar.negative, scalar.square, scalar.where}
+_ARITHMETIC |= {scalar.zmul, scalar.rint, scalar.floor, scalar.abs, scalar.maximum, scalar.minimum}
 _FUNCTION = 16  # additions that take as long as a division or an elementary function
 _PER_BYTE = 2  # additions that take as long as writing a byte to memory and reading it back
 

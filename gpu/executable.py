@@ -14,6 +14,7 @@ from pullback.gpu.replay import Replay, Segment, segments
 
 # Past this many operands, or this many runs without a graph, staging costs less than it saves.
 _MAX_UNSTAGED, _MAX_MISSES = 24, 24
+_LONG = 256  # launches, beside which staging costs nothing, and recording a second graph much
 
 
 class _Ready:
@@ -23,7 +24,8 @@ class _Ready:
         self.lowered, self.segments = lowered, segments(lowered)
         self.replay: Replay | None = None
         if any(segment.graph for segment in self.segments):
-            self.replay = Replay(lowered, staging=lowered.result_slots.stop > _MAX_UNSTAGED)
+            long = sum(call.step.launches for call in lowered.calls) >= _LONG
+            self.replay = Replay(lowered, staging=long or lowered.result_slots.stop > _MAX_UNSTAGED)
         else:
             self.direct = direct(lowered)
 

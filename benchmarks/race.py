@@ -45,7 +45,7 @@ from workloads import PER_OP, WORKLOADS
 
 SAMPLES = 2048  # elements of each result that are compared, besides its norm
 APPLICATION_TOLERANCE = 1e-6  # long programs amplify rounding
-PATIENCE = 3  # seconds of timing, after which three calls are enough
+PATIENCE = 1.5  # seconds of timing, after which three calls are enough
 SLOW = 0.3  # seconds a call, past which an eager contestant is timed by two
 
 
@@ -151,7 +151,8 @@ def repeated(adapter, entry, seconds):
     while len(times) < (7 if sum(times) < 1e3 * PATIENCE else 3) or time.perf_counter() < until:
         elapsed, out = call()
         times.append(elapsed * 1e3)
-    burst, start = min(len(times), 100), time.perf_counter()
+    burst = 1 if min(times) > 1e3 * SLOW else min(len(times), 100)
+    start = time.perf_counter()
     for _ in range(burst):
         out = f(*args)
     adapter.sync(out)

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from pullback.core.dtypes import DType, is_complex, is_inexact
 from pullback.core.spec import Spec
-from pullback.core.tensor import Tensor
 from pullback.cpu.assembler import Address, Assembler, Routine, Stepping, blas_shares
 from pullback.cpu.fortran import Fortran
 from pullback.cpu.segment import decomposed
 from pullback.cpu.threads import thread_count
 from pullback.ops import views
+from pullback.ops.contract import multiplied_and_summed
 from pullback.ops.gemm import ADJOINT, PLAIN, Arrangement, Conj, Gemm, Labels, arrange, extent
-from pullback.ops.reduce import reduce_sum
 
 _CALL = 200  # cycles
 _LEAST = 64  # multiply-adds that make a call worthwhile
@@ -83,10 +82,6 @@ def _calls(gemm: Gemm, dtype: DType) -> Routine:
     return Routine(f"library call {call.name.lower()} {m}x{n}x{k}{f', {count} times' * (count > 1)}", emit)
 
 
-def _permuted(x: Tensor, labels: Sequence[int], wanted: Sequence[int]) -> Tensor:
-    return views.transposed(x, [labels.index(label) for label in wanted])
-
-
 def _rearranging(arrangement: Arrangement, dtype: DType) -> Routine:
     product, copies = _calls(arrangement.gemm, dtype), list[Routine]()
     for permutation in arrangement.permutations:
@@ -102,16 +97,6 @@ def _rearranging(arrangement: Arrangement, dtype: DType) -> Routine:
 
     label = product.label + "".join(f", permuting {p.source}" for p in arrangement.permutations)
     return Routine(label, emit, arrangement.scratch + max((copy.scratch for copy in copies), default=0))
-
-
-def multiplied_and_summed(*operands: Tensor, labels: Labels, conj: Conj) -> Tensor:
-    order, factors = list(dict.fromkeys(labels[2] + labels[0])), []
-    for x, term, flag in zip(operands, labels, conj):
-        shape = [x.shape[term.index(label)] if label in term else 1 for label in order]
-        x = _permuted(x.conj() if flag else x, term, [label for label in order if label in term])
-        factors.append(views.reshaped(x, shape))
-    product, axes = factors[0] * factors[1], tuple(range(len(labels[2]), len(order)))
-    return reduce_sum(product, axes=axes, keepdims=False) if axes else product
 
 
 def contract(a: Spec, b: Spec, *, labels: Labels, conj: Conj) -> Routine | None:

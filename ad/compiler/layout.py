@@ -11,7 +11,7 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from pullback.compiler.simplify import source
 from pullback.compiler.target import Target
@@ -237,6 +237,11 @@ def choose_layouts(program: Program, target: Target) -> Program:
     orders = {
         atom: layout.order for atom, layout in layouts.items() if layout.order not in (None, layout.axes)
     }
+    return reordered(program, orders)
+
+
+def reordered(program: Program, orders: Mapping[Atom, Shape]) -> Program:
+    """With the axes of some values in these orders. Ops that ignore the order must see it change alike."""
     renamed = {atom: Var(atom.spec.with_shape(_permuted(atom.spec.shape, o))) for atom, o in orders.items()}
     equations = []
     for op, inputs, outputs, params in program.equations:
@@ -245,6 +250,12 @@ def choose_layouts(program: Program, target: Target) -> Program:
             params = params | {"labels": numbered(terms)}
         elif op is views.broadcast and outputs[0] in renamed:
             params = params | {"shape": renamed[outputs[0]].spec.shape}
+        elif op is views.transpose and inputs[0] in orders:
+            axes = tuple(map(orders[inputs[0]].index, params["axes"]))
+            unmoved = axes == tuple(sorted(axes))
+            op, params = (
+                (views.reshape, {"shape": outputs[0].spec.shape}) if unmoved else (op, {"axes": axes})
+            )
         operands, results = (renamed.get(x, x) for x in inputs), (renamed.get(y, y) for y in outputs)
         equations.append(Equation(op, tuple(operands), tuple(results), params))
     return Program(program.inputs, program.constants, equations, program.outputs)

@@ -9,8 +9,9 @@ from pullback.core.primitive import Primitive
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.errors import DTypeError, ShapeError
-from pullback.ops import core
+from pullback.ops import core, views
 from pullback.ops.gemm import Conj, Labels
+from pullback.ops.reduce import reduce_sum
 
 contract_op = core.add(Primitive("contract", dtypes=NUMBER))  # (a, b, labels, conj)
 contract_op.takes_any_size = True
@@ -39,6 +40,24 @@ def contracted(a: Tensor, b: Tensor, labels: Labels, conj: Conj = (False, False)
     if is_bool(a.spec.dtype):  # a sum of ones may round, but never to zero
         return contracted(a.astype(float32), b.astype(float32), labels) != 0
     return contract_op(a, b, labels=labels, conj=conj if is_complex(a.spec.dtype) else (False, False))
+
+
+def multiplied_and_summed(*operands: Tensor, labels: Labels, conj: Conj) -> Tensor:
+    """`contract` in ops that fuse. The axes of the larger operand keep their order if the result's can."""
+    order = list(dict.fromkeys(labels[2] + labels[0]))
+    larger = labels[operands[1].size > operands[0].size]
+    if len(larger) == len(order) and tuple(label for label in larger if label in labels[2]) == labels[2]:
+        order = list(larger)
+    factors = []
+    for x, term, flag in zip(operands, labels, conj):
+        shape = [x.shape[term.index(label)] if label in term else 1 for label in order]
+        x = views.transposed(x.conj() if flag else x, [term.index(label) for label in order if label in term])
+        factors.append(views.reshaped(x, shape))
+    product, axes = (
+        factors[0] * factors[1],
+        tuple(i for i, label in enumerate(order) if label not in labels[2]),
+    )
+    return reduce_sum(product, axes=axes, keepdims=False) if axes else product
 
 
 @contract_op.def_infer

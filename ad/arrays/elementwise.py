@@ -164,10 +164,11 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
         if x2 in (2, 3, 4) and x1.dtype in (dt.INEXACT if type(x2) is float else dt.NUMBER):
             y = scalar.square(x1)
             return y if x2 == 2 else y * x1 if x2 == 3 else scalar.square(y)
-        if x2 == 0.5 and isinstance(x1, Tracer) and dt.is_float(x1.dtype):
-            return roots.square_root(x1, apply(scalar.pow, x1, x2))
         if x2 < 0 and type(x2) is int and not dt.is_inexact(x1.dtype):
             raise ArgumentError(f"pow: an integer to the power {x2} is no integer; write {float(x2)}")
+    if isinstance(x1, Tracer) and isinstance(x2, float | np.floating) and x2 == 0.5:
+        y = apply(scalar.pow, x1, x2)
+        return roots.square_root(x1.astype(y.dtype), y) if dt.is_float(x1.dtype) else y
     if isinstance(x2, Tensor) and x2.weak and dt.is_integer(x2.dtype):
         x1 = x1 if is_number(x1) else beside(x1, x2)
         if dt.is_integer(common_dtype([x1, x2])):

@@ -44,6 +44,7 @@ class Op(Generic[R]):
     starts_form = False  # its form rule runs even if no operand has a form
     postpones_jvp = False  # forward mode runs its jvp rule only if something reads the tangent
     stackable = False  # the compiler may run independent calls on equal shapes as one, by the batching rule
+    repeatable = False  # every call must give the same bits, so no program that holds it changes how it runs
 
     def __init__(
         self,

@@ -6,10 +6,14 @@ import builtins
 import functools
 from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pullback.errors import ShapeError
 
+if TYPE_CHECKING:  # start-up does not load it
+    from optree import PyTreeSpec
+
+Structure: TypeAlias = "PyTreeSpec"
 NAMESPACE = "pullback"  # optree looks here for a registered class, and then in its global namespace
 IsLeaf = Callable[[Any], bool] | None
 
@@ -21,7 +25,7 @@ def optree() -> ModuleType:
     return optree
 
 
-def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Any]:
+def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
     """The leaves of `tree`, and its hashable structure. None is an empty container.
 
     A container for which `is_leaf` is true counts as a leaf.
@@ -29,15 +33,15 @@ def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Any]:
     return optree().tree_flatten(tree, is_leaf, namespace=NAMESPACE)  # type: ignore[no-any-return]
 
 
-def unflatten(structure: Any, leaves: Iterable[Any]) -> Any:
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     """The inverse of `flatten`."""
     return structure.unflatten(leaves)
 
 
-def flatten_like(name: str, structure: Any, tree: Any) -> list[Any]:
+def flatten_like(name: str, structure: Structure, tree: Any) -> list[Any]:
     """The parts of `tree` at the leaves of `structure`. `name` says, for an error, what `tree` is."""
     try:
-        return structure.flatten_up_to(tree)  # type: ignore[no-any-return]
+        return structure.flatten_up_to(tree)
     except ValueError:
         raise ShapeError(f"{name} must have the structure {structure}; got {flatten(tree)[1]}") from None
 
@@ -47,7 +51,7 @@ def leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
     return flatten(tree, is_leaf)[0]
 
 
-def structure(tree: Any, is_leaf: IsLeaf = None) -> Any:
+def structure(tree: Any, is_leaf: IsLeaf = None) -> Structure:
     """The containers of `tree` without its leaves: hashable, and what `unflatten` takes."""
     return flatten(tree, is_leaf)[1]
 

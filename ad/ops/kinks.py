@@ -9,11 +9,12 @@ With `flat=True` any direction counts, since `x` may move at second order alone,
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pullback.core import dtypes as dt
 from pullback.core.failure import Failure
 from pullback.core.primitive import Primitive, Rule
-from pullback.core.spec import Spec
+from pullback.core.spec import Spec, broadcast_shapes
 from pullback.core.tensor import Tensor
 from pullback.errors import DerivativeWarning
 from pullback.ops import core, scalar, views
@@ -29,6 +30,27 @@ _AT_KINK = Failure(
     "that moves it. The slope there counts as 0, so the result may be wrong even if the whole function is "
     "smooth. Write it in the square (abs(x)**2, sum_of_squares), with a series near 0 if need be",
 )
+
+
+class Watch(NamedTuple):
+    """A root has a kink in `x` where `at` holds."""
+
+    x: Tensor
+    at: Tensor
+    flat: bool = False  # whether a direction may move the root although the tangent of `x` is zero
+
+
+def watched(y: Tensor, watches: Sequence[Watch]) -> Tensor:
+    for x, at, flat in watches:
+        if x.derivative_order and x.size and at.size:
+            shape = broadcast_shapes("kinked", x.shape, at.shape)
+            at = views.reshaped(at, (1,) * (len(shape) - at.ndim) + at.shape)
+            y = kink(y, views.broadcasted(x, shape), at, flat=flat)
+    return y
+
+
+def is_zero(x: Tensor) -> Tensor:
+    return scalar.equal(x, views.literal(0, x.dtype))
 
 
 def _nothing(like: Tensor) -> Tensor:

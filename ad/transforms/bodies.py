@@ -168,7 +168,7 @@ def stage_step(
         if not any(map(_promotes, start, ends)):
             break
         start = [_promoted(name, x, y) if _promotes(x, y) else x for x, y in zip(start, ends)]
-    if _key_orders(returned) != _key_orders(structure):
+    if key_orders(returned) != key_orders(structure):
         later = stage_function(functools.partial(flat, returned), [*start, *rows])
         if repr(later.program) != repr(staged.program):
             message = (
@@ -179,7 +179,7 @@ def stage_step(
     return staged, start, structure
 
 
-def _key_orders(structure: Any) -> list[tuple[Any, ...]]:
+def key_orders(structure: Any) -> list[tuple[Any, ...]]:
     return boundary.flatten_with_key_orders(structure.unflatten(range(structure.num_leaves)))[2]
 
 

@@ -10,8 +10,10 @@ import pullback.tree as tree
 from pullback.arrays.promotion import common_dtype
 from pullback.core.devices import following
 from pullback.core.dtypes import bool_, is_complex, is_integer
+from pullback.core.failure import Failure
 from pullback.core.primitive import Unbatched
 from pullback.core.program import Program
+from pullback.core.pytrees import Structure
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor, Tracer
 from pullback.errors import ArgumentError, DTypeError, MissingRuleError
@@ -206,10 +208,34 @@ def as_predicate(name: str, value: Any, numbers: bool = False) -> Tensor:
     return x.astype(bool_)
 
 
-def _branch(
-    name: str, pick: Callable[..., Sequence[Tensor]], funs: Sequence[Callable[..., Any]], operands: Any
-) -> Any:
-    """Stage each of `funs`, and make their results agree. `pick(*functions)` runs one of them."""
+def _pick(number: Tensor, functions: Sequence[Flat], first: int = 0) -> Sequence[Tensor]:
+    """Run the one of `functions`, counted from `first`, whose number is nearest."""
+    if (half := len(functions) // 2) == 0:
+        return functions[0]()
+    return choose(
+        number if number.dtype is bool_ else number >= first + half,
+        lambda: _pick(number, functions[:half], first),
+        lambda: _pick(number, functions[half:], first + half),
+    )
+
+
+def _structure_of_chosen(name: str, number: Tensor, structures: Sequence[Structure]) -> Structure:
+    """Equal structures may still list a dict's keys in different orders."""
+    orders = [bodies.key_orders(structure) for structure in structures]
+    if orders.count(orders[0]) == len(orders):
+        return structures[0]
+    if not isinstance(number, Tracer):
+        return structures[min(max(int(number), 0), len(structures) - 1)]
+    message = (
+        f"{name}: the branches order a dict's keys differently, and which one runs is not known yet, so the "
+        f"result has the order {orders[0]} whichever does. Write the keys in one order"
+    )
+    Failure(UserWarning, message).report(0)
+    return structures[0]
+
+
+def _branch(name: str, number: Tensor, funs: Sequence[Callable[..., Any]], operands: Any) -> Any:
+    """Stage each of `funs`, make their results agree, and run the one of that `number`."""
     args = boundary.as_arguments(name, operands)
     returned: list[list[Tensor]] = []
     structures = []
@@ -237,9 +263,10 @@ def _branch(
         for like, spec in zip(likes, specs):
             bodies.check_conforms(f"{name}: the result of each branch", like, spec)
     with following([x for branch in staged for x in branch.captured]):
-        ys = pick(*(functools.partial(agreed, *pair) for pair in zip(staged, returned)))
+        ys = _pick(number, [functools.partial(agreed, *pair) for pair in zip(staged, returned)])
         weak = (all(x.weak for x in column) for column in columns)
-        return boundary.unflatten(structures[0], [y.weakened(w) for y, w in zip(ys, weak)])
+        structure = _structure_of_chosen(name, number, structures)
+        return boundary.unflatten(structure, [y.weakened(w) for y, w in zip(ys, weak)])
 
 
 def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:
@@ -249,7 +276,7 @@ def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any],
     """
     with following([pred, *tree.leaves(operands)]):
         predicate = as_predicate("cond: pred", pred, numbers=True)
-        return _branch("cond", functools.partial(choose, predicate), [false_fun, true_fun], operands)
+        return _branch("cond", predicate, [false_fun, true_fun], operands)
 
 
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
@@ -265,14 +292,4 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -
             raise DTypeError(
                 f"switch: index must be an integer scalar; got {number.spec}. For a bool, use cond"
             )
-
-        def pick(*functions: Flat) -> Sequence[Tensor]:
-            def bisect(low: int, high: int) -> Sequence[Tensor]:
-                middle = (low + high) // 2
-                if middle == low:
-                    return functions[low]()
-                return choose(number >= middle, lambda: bisect(low, middle), lambda: bisect(middle, high))
-
-            return bisect(0, len(functions))
-
-        return _branch("switch", pick, branches, operands)
+        return _branch("switch", number, branches, operands)

@@ -12,6 +12,7 @@ from pullback.core.primitive import AnyOp, Params
 from pullback.core.state import setting, state
 from pullback.core.tensor import Tensor, Trace, Tracer
 from pullback.errors import DTypeError
+from pullback.ops.origins import as_argument
 from pullback.transforms import boundary
 from pullback.transforms.linear import Tangents, has_jvp, is_inexact, push, transpose
 from pullback.transforms.masks import present
@@ -129,9 +130,8 @@ def jvp(
         ts = boundary.matching("jvp: tangents", structure, tuple(tangents), [x.spec for x in xs])
         boundary.warn_if_constant("jvp", xs)
         with ForwardTrace() as trace:
-            result, aux = boundary.split_aux(
-                "jvp", fun(*structure.unflatten(map(trace.wrap, xs, ts))), has_aux
-            )
+            arguments = [as_argument(trace.wrap(x, t)) if is_inexact(x) else x for x, t in zip(xs, ts)]
+            result, aux = boundary.split_aux("jvp", fun(*structure.unflatten(arguments)), has_aux)
         ys, structure = boundary.flatten("jvp", result)
         value = boundary.unflatten(structure, [trace.primal(y) for y in ys])
         with following(ys):

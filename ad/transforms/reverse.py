@@ -15,6 +15,7 @@ from pullback.core.state import setting, state
 from pullback.core.tensor import Tensor
 from pullback.errors import DerivativeWarning, DTypeError
 from pullback.ops import views
+from pullback.ops.origins import as_argument
 from pullback.transforms import boundary
 from pullback.transforms.linear import Tangents, is_inexact
 from pullback.transforms.tape import Tape, backpropagate
@@ -62,10 +63,11 @@ def tree_vjp(
     with following(tree.leaves(primals)):
         xs, inputs = boundary.flatten(name, primals)
     recording = Recording(xs, [True] * len(xs))
+    arguments = [as_argument(x) if recording.tape.node(x) else x for x in recording.inputs]
     if not allow_int:
         boundary.warn_if_constant(name, xs)
     with following(xs), recording.tape:
-        result, aux = boundary.split_aux(name, fun(*inputs.unflatten(recording.inputs)), has_aux)
+        result, aux = boundary.split_aux(name, fun(*inputs.unflatten(arguments)), has_aux)
         ys, outputs = boundary.flatten(name, result)
         ys = recording.finish(ys)
         value = boundary.unflatten(outputs, ys)

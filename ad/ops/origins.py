@@ -1,0 +1,275 @@
+"""What can move the zero of a traced tensor, as far as the ops that made it show.
+
+A root of `u` has a kink where `u` is 0, and a second derivative there is right only if `u` stays 0 to second
+order. Its tangent cannot tell: that of `x * x` is 0 at 0 too. So a tensor that may be differentiated twice
+remembers its `Origin`, and `watches` follows that back to tensors whose tangents do tell, such as `x`. Where
+the trail ends without an answer, every direction counts as moving the zero.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pullback.core import dtypes as dt
+from pullback.core.primitive import AnyOp, Params, Primitive
+from pullback.core.program import Atom, Program, Var
+from pullback.core.spec import broadcast_shapes
+from pullback.core.staging import is_literal, is_staging
+from pullback.core.tensor import Tensor, Tracer
+from pullback.ops import assemble, gather, scalar, views
+from pullback.ops.call import call
+from pullback.ops.contract import contract_op
+from pullback.ops.cumulative import cumulative_sum
+from pullback.ops.higher_order import per_program
+from pullback.ops.kinks import Watch, is_zero, kink, watched
+from pullback.ops.reduce import reduce_sum, sum_to_shape
+
+_MAX_DEPTH = 48  # ops that a trail goes back, and so keeps the operands of alive
+_MAX_STEPS = 96  # tensors that one search visits; each may add a mask and a kink to the program
+_NEAR = 4  # ops that a search goes back if it only looks for visible squares
+
+_SCALINGS = scalar.multiply, scalar.zmul
+_QUOTIENTS = scalar.divide, scalar.zdiv
+_EXTREMA = scalar.maximum, scalar.minimum
+_LOGARITHMS = scalar.log, scalar.log2, scalar.log10, scalar.acos, scalar.acosh  # they are 0 at 1
+# Linear ops that add up some of their operands' elements. The first ones may leave zeros that nothing moves.
+_FILLS = assemble.concatenate, assemble.unslice, assemble.update_slice, gather.scatter_add, gather.scatter_set
+_PICKS = views.reshape, views.transpose, views.broadcast, views.slice_, gather.gather
+_SUMS = frozenset([*_FILLS, *_PICKS, reduce_sum, cumulative_sum])
+_STARTS = frozenset([scalar.square, scalar.where, contract_op, *_SCALINGS, *_EXTREMA, *_FILLS])
+_SHIFTS = frozenset([scalar.add, scalar.subtract])
+_RECORDED = frozenset([*scalar.PUBLIC, scalar.cast, *_QUOTIENTS, *_STARTS, *_SUMS])
+
+
+class Origin(NamedTuple):
+    """The form of `op(*operands, **params)`, or of its result number `index`. An argument has no op."""
+
+    op: AnyOp | None
+    operands: Sequence[Tensor]
+    params: Params
+    depth: int
+    squared: bool  # whether the trail holds what may be a square
+    index: int = 0
+
+
+_ARGUMENT = Origin(None, (), {}, 0, False)
+
+
+def as_argument(x: Tensor) -> Tensor:
+    """Mark a new tracer as what a derivative is taken in, so that it moves only by its tangent."""
+    if x.form is None and x.derivative_order > 1:
+        x.form = _ARGUMENT
+    return x
+
+
+def recorded(op: Primitive, *operands: Tensor, **params: object) -> Tensor | None:
+    """The form rule that gives a result its `Origin`, where that may explain a zero."""
+    depth, squared, moving = -1, False, 0
+    for x in operands:
+        if type(origin := x.form) is Origin:
+            depth, squared = max(depth, origin.depth), squared or origin.squared
+        moving += isinstance(x, Tracer)
+    # A difference of two is where most zeros come from, and no trail tells whether they move together.
+    if op is scalar.subtract and moving == 2:
+        return None
+    if depth < 0 and not _starts_trail(op, operands):
+        return None
+    y = op.dispatch(*operands, **params)
+    if y.form is None and y.derivative_order > 1:
+        is_square = _may_be_square(op, operands)
+        if is_square and depth >= _MAX_DEPTH // 2:  # it must leave room for the sum, up to the root
+            operands, depth = tuple(x.with_form(None) if x.form else x for x in operands), 0
+        if depth < _MAX_DEPTH:
+            y.form = Origin(op, operands, params, depth + 1, squared or is_square)
+    return y
+
+
+def _starts_trail(op: AnyOp, operands: Sequence[Tensor]) -> bool:
+    if op in _SHIFTS:
+        return is_literal(operands[0]) or is_literal(operands[1])
+    return op in _STARTS or op in _LOGARITHMS
+
+
+def _may_be_square(op: AnyOp, operands: Sequence[Tensor | Atom]) -> bool:
+    if op is scalar.multiply or op is contract_op:
+        a, b = operands
+        return a.spec.size == b.spec.size and isinstance(a, Tracer | Var) and isinstance(b, Tracer | Var)
+    return op is scalar.square
+
+
+for _op in _RECORDED:
+    _op.def_form(functools.partial(recorded, _op))
+    _op.starts_form = _op in _STARTS or _op in _SHIFTS or _op in _LOGARITHMS
+
+
+# Across `jit`
+
+
+@per_program
+def _gives_squares(program: Program) -> bool:
+    squared: set[Atom] = set()
+    for op, inputs, outputs, _ in program.equations:
+        if _may_be_square(op, inputs) or (op in _RECORDED and not squared.isdisjoint(inputs)):
+            squared.update(outputs)
+    return not squared.isdisjoint(program.outputs)
+
+
+@per_program
+def _has_unexplained_root(program: Program) -> bool:
+    return any(op is kink and params["flat"] for op, _, _, params in program.equations)
+
+
+@call.def_form
+def _call(*operands: Tensor, program: Program) -> Sequence[Tensor] | None:
+    """A trail leads into a program and out of it, if the program is run op by op."""
+    if not any(x.derivative_order > 1 for x in operands):
+        return None
+    if any(type(x.form) is Origin and x.form.squared for x in operands) and _has_unexplained_root(program):
+        return tuple(program.evaluate(*operands))
+    if not _gives_squares(program):
+        return None
+    if is_staging():
+        return tuple(program.evaluate(*operands))
+    results = call.dispatch(*operands, program=program)  # compiled; only a root will ask for its ops
+    bare = [x.with_form(None) if x.form else x for x in operands]
+    for index, y in enumerate(results):
+        if y.derivative_order > 1:
+            y.form = Origin(call, bare, {"program": program}, 0, True, index)
+    return results
+
+
+call.starts_form = True
+
+
+@kink.def_form
+def _kink(y: Tensor, x: Tensor, at: Tensor, *, flat: bool) -> Tensor | None:
+    """A root that was traced in `jit` or `vmap` learns here how its operand was made outside."""
+    return watched(y, watches(x, at)) if flat and type(x.form) is Origin and x.form.squared else None
+
+
+# The search
+
+
+class _Lead(NamedTuple):
+    """The zero moves if `x` does, where `at` holds. With a `reach`, only squares that near count."""
+
+    x: Tensor
+    at: Tensor
+    reach: int | None
+
+
+def watches(x: Tensor, at: Tensor) -> list[Watch]:
+    """What fires along every direction that moves `x`, at first or second order, where `at` holds."""
+    return _search(_Lead(x, at, None))
+
+
+def visible_watches(x: Tensor, at: Tensor) -> list[Watch]:
+    """As `watches`, for a zero that is taken to have a slope unless the last few ops show that it is flat."""
+    return [Watch(x, at), *_search(_Lead(x, at, _NEAR))]
+
+
+def _search(start: _Lead) -> list[Watch]:
+    found, queue, steps = list[Watch](), deque([start]), 0
+    while queue:
+        x, at, reach = lead = queue.popleft()
+        origin, steps = x.form, steps + 1
+        if not (_moves(x) and at.size and x.size):
+            continue
+        if origin is _ARGUMENT:
+            found += [Watch(x, at)] if reach is None else []
+        elif type(origin) is Origin and steps <= _MAX_STEPS and reach != 0:
+            for step in _back(origin, lead):
+                (found if isinstance(step, Watch) else queue).append(step)  # type: ignore[arg-type]
+        elif reach is None:
+            found.append(Watch(x.with_form(None) if origin else x, at, flat=True))
+    return found
+
+
+def _back(origin: Origin, lead: _Lead) -> Iterator[_Lead | Watch]:
+    """One op back along a trail."""
+    op, operands, params = origin[:3]
+    y, at, reach = lead
+    nearer = reach and reach - 1
+    if op is call:
+        yield lead._replace(x=params["program"].evaluate(*operands)[origin.index])
+    elif op is scalar.square or op in _SCALINGS:
+        yield from _factors(operands[0], operands[-1], at, nearer)
+    elif op is contract_op:
+        yield from _terms(origin, _in_shape_of(y, at), nearer)
+    elif reach and (op in _LOGARITHMS or (op in _SHIFTS and any(map(is_literal, operands)))):
+        # As in `1 - cos(x)`, a constant has cancelled, and the rest may be at its peak.
+        yield from (_Lead(x, at & ~is_zero(x), None) for x in operands if x.derivative_order)
+    else:
+        for x, mask in _sources(origin, y, at):
+            if reach is None:
+                yield _Lead(x, mask, None)
+            elif type(x.form) is Origin and x.form.op:
+                yield _Lead(x, mask & is_zero(x), nearer)
+
+
+def _sources(origin: Origin, y: Tensor, at: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each moving operand, and where `y` depends on it."""
+    op, operands, params = origin[:3]
+    assert op is not None
+    if op in _SUMS:
+        ((linear, rule),) = op.transpose_rules.items()
+        if isinstance(linear, int):
+            counts = [rule(_in_shape_of(y, at).astype(y.dtype), operands[0].spec, *operands[1:], **params)]
+        else:
+            counts = rule(_in_shape_of(y, at).astype(y.dtype), *operands, **params)
+        yield from ((x, ~is_zero(count)) for x, count in zip(operands, counts) if _moves(x))
+        return
+    for i, x in enumerate(operands):
+        if not _moves(x):
+            continue
+        if op is scalar.where:
+            yield x, at & (operands[0] if i == 1 else ~operands[0])
+        elif op in _EXTREMA:
+            yield x, at & (x == y)
+        elif op in _QUOTIENTS and i == 1:
+            yield x, at & ~is_zero(operands[0])
+        else:
+            yield x, at
+
+
+def _moves(x: Tensor) -> bool:
+    return x.derivative_order > 0 and dt.is_inexact(x.dtype)
+
+
+def _factors(a: Tensor, b: Tensor, at: Tensor, reach: int | None) -> Iterator[_Lead | Watch]:
+    """`(ab)'' = a''b + 2a'b' + ab''`, of which only the middle term is left where both are 0."""
+    if a.derivative_order and b.derivative_order:
+        both = at & is_zero(a) if a is b else at & is_zero(a) & is_zero(b)
+        yield from (Watch(a, both), _Lead(a, both, _NEAR if reach is None else reach))
+    for x, other in [(a, b)] if a is b else [(a, b), (b, a)]:
+        if x.derivative_order and (reach is None or (type(x.form) is Origin and a is not b)):
+            yield _Lead(x, at if is_literal(other) and other.data else at & ~is_zero(other), reach)
+
+
+def _terms(origin: Origin, at: Tensor, reach: int | None) -> Iterator[_Lead | Watch]:
+    """As `_factors`, for a contraction."""
+    (a, b), params = origin.operands, origin.params
+
+    def met(side: int, others: Tensor) -> Tensor:
+        """The elements of one operand that meet some of `others` in a sum that `at` marks."""
+        pair = (a.spec, others.astype(b.dtype)) if side == 0 else (others.astype(a.dtype), b.spec)
+        return ~is_zero(contract_op.transpose_rules[side](at.astype(a.dtype), *pair, **params))
+
+    if reach is not None and not _may_be_square(contract_op, (a, b)):
+        return
+    if a.derivative_order and b.derivative_order:
+        yield Watch(a, met(0, is_zero(b)) & is_zero(a))
+    for side, (x, other) in enumerate([(a, b), (b, a)]):
+        if x.derivative_order and reach is None:
+            yield _Lead(x, met(side, ~is_zero(other)), None)
+
+
+def _in_shape_of(y: Tensor, at: Tensor) -> Tensor:
+    """For each element of `y`, whether `at`, which broadcasts against it, holds anywhere over it."""
+    if at.shape == y.shape:
+        return at
+    everywhere = views.broadcasted(at, broadcast_shapes("kinked", at.shape, y.shape))
+    return sum_to_shape(everywhere.astype(dt.int64), y.shape) != 0

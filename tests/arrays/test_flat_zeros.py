@@ -1,0 +1,121 @@
+"""A root at a zero that moves only at second order warns, however its operand was made."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback.testing import assert_close
+
+pytestmark = pytest.mark.filterwarnings("error::pullback.DerivativeWarning")
+
+MODES = list(itertools.product([pb.jacfwd, pb.jacrev], repeat=2))
+
+
+def hessians(f):
+    """In each nesting of modes, and with `jit` on either side."""
+    return [*(outer(inner(f)) for outer, inner in MODES), pb.hessian(pb.jit(f)), pb.jit(pb.hessian(f))]
+
+
+def squares(x):
+    return pb.sum(x * x)
+
+
+@pb.custom_jvp
+def with_own_rule(x):
+    return squares(x)
+
+
+with_own_rule.defjvp(lambda xs, ts: (with_own_rule(*xs), 2 * pb.sum(xs[0] * ts[0])))
+
+FLAT = {
+    "jit": pb.jit(squares),
+    "jit of a cosine": pb.jit(lambda x: pb.sum(2 - 2 * pb.cos(x))),
+    "checkpoint": pb.checkpoint(squares),
+    "scan": lambda x: pb.scan(lambda total, v: (total + v * v, None), 0.0, x)[0],
+    "cond": lambda x: pb.cond(x[0] < 1, squares, pb.sum, x),
+    "custom rule": with_own_rule,
+    "determinant": lambda x: pb.linalg.det(pb.eye(2) * x[0]),
+    "product": lambda x: pb.prod(pb.stack([x[0], x[0]])),
+    "negated cosine": lambda x: 2 + -2 * pb.cos(x[0]),
+    "square that cancels": lambda x: 1 + -(pb.cos(x[0]) ** 2),
+    "beside a visible square": lambda x: (0 * x[1]) ** 2 + pb.checkpoint(squares)(x),
+    "masked": lambda x: pb.where(x[0] < 1, pb.maximum(pb.checkpoint(squares)(x), 0), 0),
+    "matrix product": lambda x: (x[None] @ pb.eye(2) @ x[:, None])[0, 0],
+}
+
+
+@pytest.mark.parametrize("name", FLAT)
+def test_a_flat_zero_warns(name, device):
+    for hessian in hessians(lambda x: pb.cos(pb.sqrt(FLAT[name](x)))):
+        with pytest.warns(pb.DerivativeWarning):
+            hessian(pb.zeros(2)).tolist()
+
+
+@pytest.mark.parametrize(
+    "root",
+    [
+        pb.jit(pb.sqrt),
+        pb.checkpoint(pb.sqrt),
+        lambda u: pb.vmap(pb.sqrt)(u[None])[0],
+        lambda u: u ** np.float64(0.5),
+        pb.abs,
+        lambda u: pb.hypot(u, 0.0),
+        lambda u: pb.linalg.norm(u[None]),
+    ],
+)
+@pytest.mark.parametrize("flat", [squares, pb.jit(squares), lambda x: 1 - pb.cos(x[0])])
+def test_any_root_of_a_flat_zero_warns(root, flat, device):
+    with pytest.warns(pb.DerivativeWarning):
+        pb.hessian(lambda x: pb.exp(root(flat(x))))(pb.zeros(2)).tolist()
+
+
+def differences(x):
+    return x[:, None] - x
+
+
+def squared_distances(x):
+    return pb.sum(differences(x) ** 2, -1)
+
+
+DISTANCES = {
+    "squares in jit": lambda x: pb.sqrt(pb.jit(squared_distances)(x)),
+    "root in jit": lambda x: pb.jit(pb.sqrt)(squared_distances(x)),
+    "each in jit": lambda x: pb.jit(pb.sqrt)(pb.jit(squared_distances)(x)),
+    "squares in vmap": lambda x: pb.sqrt(pb.vmap(pb.vmap(squares))(differences(x))),
+    "root in vmap": lambda x: pb.vmap(pb.sqrt)(squared_distances(x)),
+    "weighted": lambda x: pb.sqrt(differences(x) ** 2 @ pb.ones(2)),
+    "scaled by a variable": lambda x: pb.sqrt(squared_distances(x) * pb.exp(x[0, 0]) / pb.exp(x[0, 0])),
+    "root of a norm": lambda x: pb.sqrt(pb.linalg.norm(differences(x), axis=-1)) ** 2,
+}
+
+
+@pytest.mark.parametrize("name", DISTANCES)
+def test_the_diagonal_of_distances_is_exact_and_quiet(name, device):
+    x = pb.asarray([[0.5, 1], [3, 4]])
+    want = pb.hessian(lambda x: 2 * pb.exp(-pb.hypot(*(x[0] - x[1]))))(x)
+    for hessian in hessians(lambda x: pb.sum(pb.exp(-DISTANCES[name](x)))):
+        assert_close(hessian(x), want)
+
+
+@pytest.mark.parametrize(
+    "first_alone",
+    [
+        pb.nn.relu,
+        lambda x: pb.clip(x, 0, 9),
+        lambda x: pb.where(x > 0, x, 0),
+        lambda x: x * pb.asarray([1.0, 0]),
+        lambda x: pb.pad(x[:1], (0, 1)),
+        lambda x: x.at[1].set(0),
+        lambda x: pb.zeros(2).at[pb.asarray([0])].add(x[:1]),
+    ],
+)
+def test_a_zero_that_is_held_there_is_quiet(first_alone, device):
+    for hessian in hessians(lambda x: pb.sum(pb.sqrt(first_alone(x)))):
+        assert_close(hessian(pb.asarray([1.0, -1])), np.array([[-0.25, 0], [0, 0]]))
+
+
+def test_a_direction_that_leaves_an_argument_at_zero_is_quiet(device):
+    slope = pb.grad(lambda x: pb.sum(pb.sqrt(2 * x[::-1])))
+    assert_close(pb.jvp(slope, (pb.asarray([0.0, 0.5]),), (pb.asarray([0.0, 1]),))[1], np.array([0, -1.0]))

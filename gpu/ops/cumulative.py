@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from pullback.core.spec import Spec
 from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source, scratch_layout
+from pullback.gpu.kernels.launch import ceil_div
 
 SOURCE = cuda_source(__file__, "cumulative.cu")
-_ITEMS = 4  # as in the source
+_ITEMS, _THREADS = 4, 256  # as in the source
+_THREAD_BYTES = 64  # of a tile; with eight blocks on a multiprocessor, enough loads are then in flight
 _BUSY_THREADS = 1 << 17  # lines are cut into chunks until about this many have work
 _TOTAL_BYTES = 32  # the largest monoid
 
@@ -52,8 +54,43 @@ def scan_launches(monoid: str, x: Spec, axis: int, reverse: bool) -> list[Launch
     return [level.launch for level in _levels(monoid, x, axis, reverse)]
 
 
+def _each(x: Spec) -> int:
+    """The elements that a thread takes of a tile."""
+    return _THREAD_BYTES // max(x.dtype.itemsize, 4)
+
+
+@catalogue.entry(
+    "core.cumulative_rows",
+    samples=[("Sum", Spec((3, 9999), "int8"), 1, False), ("Affine", Spec((9999,), "complex128"), 0, True)],
+)
+def rows_launch(monoid: str, x: Spec, axis: int, reverse: bool) -> Launch:
+    """Scans contiguous rows in one pass."""
+    length, kind, operands = x.shape[axis], ctype(x.dtype), 2 if monoid == "Affine" else 1
+    tiles = ceil_div(length, _THREADS * _each(x))
+    name = f"scan_rows<{monoid}<Wide<{kind}>>, {kind}, {operands}, {_each(x)}>"
+    return Launch(SOURCE, name, x.size // length * tiles, _THREADS, (*[...] * 5, length, tiles, reverse))
+
+
+def _plan_rows(monoid: str, engine: CudaEngine, x: Spec, axis: int, reverse: bool) -> Step:
+    planned = rows_launch(monoid, x, axis, reverse)
+    launch, (blocks, *_) = engine.bind(planned), planned.dimensions()
+    is_cut = blocks > x.size // x.shape[axis]
+    # Each tile has room for two reports, which take twice the bytes of their totals.
+    (_, reports), total = scratch_layout(4 * is_cut, 4 * _TOTAL_BYTES * blocks * is_cut)
+
+    def run(*addresses: int) -> None:
+        *given, result, scratch = addresses
+        engine.fill(scratch, 0, total)
+        launch(given[0], given[-1], result, scratch, scratch + reports)
+
+    return Step(run, f"scan {monoid.lower()} in one pass", total, launches=1 + is_cut, concurrent=True)
+
+
 def _plan(monoid: str, engine: CudaEngine, *operands: Spec, axis: int, reverse: bool) -> Step:
-    levels = _levels(monoid, operands[0], axis, reverse)
+    x = operands[0]
+    if math.prod(x.shape[axis + 1 :]) == 1 and 2 * x.shape[axis] >= _THREADS * _each(x):  # half a tile
+        return _plan_rows(monoid, engine, x, axis, reverse)
+    levels = _levels(monoid, x, axis, reverse)
     launches = [engine.bind(level.launch) for level in levels]
     offsets, total = scratch_layout(*(level.totals * _TOTAL_BYTES for level in levels))
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from pullback.core import dtypes as dt
+from pullback.core.primitive import Primitive
 from pullback.core.spec import Shape, Spec
 from pullback.core.tensor import Tensor
+from pullback.gpu.ops import radix
 from pullback.ops import scalar, views
 from pullback.ops.cumulative import widened
 from pullback.ops.gather import (
@@ -22,8 +25,9 @@ from pullback.ops.gather import (
 )
 from pullback.ops.order import argsort
 from pullback.ops.reduce import ordered_product
+from pullback.ops.sort import sort, sort_by_gather
 
-_LONG_ROW = 64  # elements, which fill a block of the kernel that adds sorted rows
+_LONG_ROW = 64  # elements, beside which the sort of a row's index costs little
 
 
 def sums_rows(index: Spec, x: Spec, updates: Spec, axis: int, unique: bool) -> bool:
@@ -52,11 +56,19 @@ def set_in_order(index: Tensor, x: Tensor, updates: Tensor, *, axis: int, unique
     return scalar.where(writers < 0, x, gather(updates, writers, axis=axis, unique=False))
 
 
-def argsort_along_rows(x: Tensor, *, axis: int) -> Any:
+def _along_rows(op: Primitive, x: Tensor, *, axis: int) -> Any:
     if math.prod(x.shape[axis + 1 :]) == 1:
         return NotImplemented
     swap = [*range(axis), x.ndim - 1, *range(axis + 1, x.ndim - 1), axis]
-    return views.transposed(argsort(views.transposed(x, swap), axis=x.ndim - 1), swap)
+    return views.transposed(op(views.transposed(x, swap), axis=x.ndim - 1), swap)
+
+
+argsort_along_rows = partial(_along_rows, argsort)
+
+
+def sort_along_rows(x: Tensor, *, axis: int) -> Any:
+    """The radix sort moves values. The merge sort gives only their places."""
+    return _along_rows(sort, x, axis=axis) if radix.pays(x, axis) else sort_by_gather(x, axis=axis)
 
 
 def product(x: Tensor, *, axes: Shape, keepdims: bool) -> Any:

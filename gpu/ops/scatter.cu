@@ -79,33 +79,3 @@ __global__ void scatter(const i64* index, const T* updates, T* table, void* wide
     else Merge::plain(at, updates[i], static_cast<Wide<T>*>(wide) + (at - table));
   }
 }
-
-// Adds rows of floats, from (outer, count, width) to (outer, length, width), in the `order` that sorts
-// `index`. A thread sums one column of a `chunk` of them in double precision and adds each run's total, so
-// few terms meet in single precision.
-__global__ void add_rows(const i64* index, const i64* order, const float* __restrict__ updates, float* table,
-                         i64 count, i64 length, i64 width, i64 chunk, i64 columns) {
-  constexpr int AHEAD = 8;
-  const i64 id = thread_index(), first = blockIdx.y * chunk, end = min(first + chunk, count);
-  if (id >= columns) return;
-  updates += id / width * count * width + id % width, table += id / width * length * width + id % width;
-  i64 row = index[order[first]];
-  double sum = -0.0;
-  auto flush = [&] { Add::atomic(table + min(max(row, 0ll), length - 1) * width, float(sum)); };
-  for (i64 i = first; i < end; i += AHEAD) {
-    i64 rows[AHEAD];
-    float terms[AHEAD];
-#pragma unroll
-    for (int j = 0; j < AHEAD; ++j) {
-      i64 from = order[min(i + j, end - 1)];
-      rows[j] = index[from], terms[j] = updates[from * width];
-    }
-#pragma unroll
-    for (int j = 0; j < AHEAD; ++j) {
-      if (i + j >= end) break;
-      if (rows[j] != row) flush(), row = rows[j], sum = -0.0;
-      sum += terms[j];
-    }
-  }
-  flush();
-}

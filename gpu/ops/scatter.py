@@ -7,15 +7,14 @@ from functools import partial
 import numpy as np
 
 from pullback.core.spec import MAX_RANK, Spec, dense_strides
-from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source, scratch_layout
+from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source
+from pullback.gpu.ops import rows
 from pullback.gpu.ops.decompositions import sums_rows
-from pullback.gpu.ops.sort import plan_argsort
 from pullback.ops.cumulative import widened
-from pullback.ops.gather import SHORT_SUM, may_drift, scatter_add
+from pullback.ops.gather import may_drift, scatter_add
 
 SOURCE = cuda_source(__file__, "scatter.cu")
 _RANKS = (4, 8, MAX_RANK)
-_MIN_CHUNK = 32  # rows that a thread sums before it rounds; fewer would gain no time
 _WIDE_MERGES = "Widen", "AddWide", "Narrow"
 
 
@@ -83,15 +82,6 @@ def _plan(
 plan_set, plan_min, plan_max = (partial(_plan, merge) for merge in ("Set", "Min", "Max"))
 
 
-@catalogue.entry("core.add_rows", samples=[(Spec((9, 64), "float32"), 200, 0)])
-def rows_launch(x: Spec, count: int, axis: int) -> Launch:
-    """Adds `count` rows in single precision, real or complex, to a table that holds `x` already."""
-    length, chunk = x.shape[axis], max(-(-count // SHORT_SUM), _MIN_CHUNK)
-    columns, width = x.nbytes // 4 // length, dense_strides(x.shape)[axis] * x.dtype.itemsize // 4
-    grid = -(-columns // 64), -(-count // chunk)
-    return Launch(SOURCE, "add_rows", grid, 64, (*[...] * 4, count, length, width, chunk, columns))
-
-
 def _plan_wide(engine: CudaEngine, index: Spec, x: Spec, updates: Spec, axis: int) -> Step:
     """Sums in scratch memory of double precision, of which only the places that are named are touched."""
     launches = [engine.bind(scatter_launch(merge, index, x, updates, axis, False)) for merge in _WIDE_MERGES]
@@ -110,14 +100,4 @@ def plan_add(engine: CudaEngine, index: Spec, x: Spec, updates: Spec, *, axis: i
         return _plan("Add", engine, index, x, updates, axis=axis, unique=unique)
     if not sums_rows(index, x, updates, axis, unique):
         return _plan_wide(engine, index, x, updates, axis)
-    sort, launch = plan_argsort(engine, index, axis=axis), engine.bind(rows_launch(x, index.size, axis))
-    (order, work), total = scratch_layout(index.nbytes, sort.scratch)
-
-    def run(index_at: int, x_at: int, updates_at: int, result: int, scratch: int) -> None:
-        sort.run(index_at, scratch + order, scratch + work)
-        engine.copy(result, x_at, x.nbytes)
-        launch(index_at, scratch + order, updates_at, result)
-
-    return Step(
-        run, "scatter add of sorted rows", total, launches=sort.launches + 2, concurrent=True, overwrites=1
-    )
+    return rows.plan(engine, index, x, axis)

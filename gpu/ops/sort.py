@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from pullback.core.spec import Spec
 from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source, scratch_layout
+from pullback.gpu.ops import radix
 
-SOURCE = cuda_source(__file__, "sort.cu")
+SOURCE = cuda_source(__file__, "keys.cuh", "sort.cu")
 _THREADS, _TILE = 256, 2048  # as in the source
 
 
@@ -32,6 +33,8 @@ def sort_launches(x: Spec, axis: int) -> list[Launch]:
 
 
 def plan_argsort(engine: CudaEngine, x: Spec, *, axis: int) -> Step:
+    if radix.pays(x, axis):
+        return radix.plan(engine, x, axis, places=True)
     sort_tiles, *merge = map(engine.bind, sort_launches(x, axis))
     passes = ((x.shape[axis] - 1) // _TILE).bit_length()
     offsets, total = scratch_layout(*[x.size * width for width in _widths(x, axis)] * min(passes, 2))
@@ -44,6 +47,10 @@ def plan_argsort(engine: CudaEngine, x: Spec, *, axis: int) -> Step:
             buffers = buffers[2:] + buffers[:2]
 
     return Step(run, "merge sort", total, launches=passes + 1, concurrent=True)
+
+
+def plan_sort(engine: CudaEngine, x: Spec, *, axis: int) -> Step:
+    return radix.plan(engine, x, axis, places=False)
 
 
 @catalogue.entry(

@@ -3,7 +3,7 @@
 import math
 
 from pullback.compiler.loops.limits import LoopLimits
-from pullback.compiler.target import RowLimit, Target
+from pullback.compiler.target import GateLimits, RowLimit, Target
 from pullback.core.engine import BackendKind
 
 TARGET = Target(
@@ -28,6 +28,16 @@ TARGET = Target(
     min_assembled=1 << 14,  # its kernel moves 16 bytes at a time, and reads each element once
     gemm_rate=80,
     strided_rate=37,
+    max_gram_bytes=1 << 19,  # half the registers of a cluster of eight blocks hold two rows
+    gates=GateLimits(
+        states=range(1 << 12, 1 << 30),
+        max_side=9,  # two qutrits. Tensor cores do better with larger ones
+        max_stages=16,  # a kernel's parameters hold these, and as many that keep the state
+        min_tile=512,
+        max_tile=2048,  # four such blocks fit the shared memory of a multiprocessor
+        tiles=512,
+        run_bytes=64,  # what one access to memory moves
+    ),
     loops=LoopLimits(
         registers=16,  # a thread has 255 words, for a dozen such values in double precision
         lane_registers=36,  # what spills is coalesced, and costs less than a warp for each lane

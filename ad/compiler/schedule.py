@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pullback.compiler import rewrites  # noqa: F401  (importing it gives the ops their rewrites)
+from pullback.compiler.gates import join_gates
 from pullback.compiler.layout import choose_layouts
 from pullback.compiler.simplify import simplify
 from pullback.compiler.splicing import in_fusible_forms
@@ -15,7 +16,8 @@ def schedule(
     program: Program, target: Target, scalars: frozenset[int] = frozenset(), *, fusing: bool = True
 ) -> Program:
     """An equal program of ops that the backend has plans for, and of reshapes."""
-    program = choose_layouts(stack_twins(simplify(program, target.kind), target), target)
+    program = stack_twins(simplify(program, target.kind), target)
+    program = choose_layouts(join_gates(program, target), target)
     return into_kernels(program, target, scalars) if fusing else program
 
 
@@ -24,6 +26,7 @@ def into_kernels(program: Program, target: Target, scalars: frozenset[int] = fro
     from pullback.compiler.components import split_components
     from pullback.compiler.fuse import fuse
     from pullback.compiler.loops.whole import whole_loops
+    from pullback.compiler.products import open_products
 
-    program = whole_loops(program, target.kind, target.loops)
+    program = open_products(whole_loops(program, target.kind, target.loops), target)
     return fuse(split_components(in_fusible_forms(program, target), target), target, scalars)

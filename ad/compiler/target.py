@@ -21,6 +21,18 @@ class RowLimit(NamedTuple):
         return rows * width <= self.max_points or width <= self.max_width or rows >= self.min_rows
 
 
+class GateLimits(NamedTuple):
+    """When small operators on one large state share a pass over it. Sizes count elements."""
+
+    states: range  # the sizes of state that pay, and that the kernel can index
+    max_side: int  # of an operator, as a matrix
+    max_stages: int
+    min_tile: int
+    max_tile: int
+    tiles: int  # enough to keep every worker busy
+    run_bytes: int  # that must be consecutive in a tile, for memory to move at full speed
+
+
 class Target(NamedTuple):
     """Limits and costs. Sizes count elements, unless their name says otherwise."""
 
@@ -51,6 +63,11 @@ class Target(NamedTuple):
     strided_rate: float | None  # of a kernel that takes any strides, if there is one
 
     loops: LoopLimits  # on those that are one kernel
+
+    # Products whose time is that of their memory traffic.
+    min_shared_matrix: int = 1 << 20  # from this on, two products with vectors gain by reading it once
+    max_gram_bytes: int = 0  # of a row, if the backend has a kernel for `gram_product`
+    gates: GateLimits | None = None  # if it has one for `gate_chain`
 
     def suits_rows(self, rows: int, width: int, strided: bool) -> bool:
         """Whether a kernel may reduce within rows of this width."""

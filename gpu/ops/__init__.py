@@ -20,6 +20,8 @@ from pullback.ops import (
 )
 from pullback.ops.callback import callback_op
 from pullback.ops.contract import contract_op
+from pullback.ops.gates import gate_chain
+from pullback.ops.gram import gram_product
 
 
 def _at(path: str, *leading: object) -> Rule:
@@ -39,12 +41,15 @@ _PLANS: dict[AnyOp, str] = {
     gather.scatter_min: "scatter:plan_min",
     gather.scatter_max: "scatter:plan_max",
     order.argsort: "sort:plan_argsort",
+    _sort.sort: "sort:plan_sort",
     _sort.searchsorted: "sort:plan_search",
     _control.scan_op: "scan:plan",
     _control.while_op: "control:plan_while",
     _control.cond_op: "control:plan_cond",
     callback_op: "callback:plan",
     contract_op: "contract:plan",
+    gate_chain: "gates:plan",
+    gram_product: "gram:plan",
     views.transpose: "permute:plan",
     _fused: "fused:plan",
 }
@@ -54,7 +59,7 @@ _DECOMPOSITIONS: dict[AnyOp, Rule] = {
     **{op: _at("decompositions:for_atomics", op) for op in _ATOMIC},
     reduce.reduce_prod: _at("decompositions:product"),
     order.argsort: _at("decompositions:argsort_along_rows"),
-    _sort.sort: _sort.sort_by_gather,
+    _sort.sort: _at("decompositions:sort_along_rows"),
     _sort.argmax: _sort.first_maximum,
     _sort.argmin: _sort.first_minimum,
     windows.windows: windows.windows_by_lookup,

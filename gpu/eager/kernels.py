@@ -20,10 +20,9 @@ SOURCE = cuda_source(__file__, "moves.cu")
 # They are odd, so that a generated kernel moves no vectors and takes any size and alignment. Above the last,
 # a kernel that is made for its size gains more than it costs.
 CAPACITIES = ((1 << 12) - 1, (1 << 16) - 1, (1 << 18) - 1, (1 << 20) - 1)
-MAX_COUNTED = 1 << 16  # elements of a mask that one block counts sooner than a scan of several launches
 _THREADS = 256
 _WORDS = {dtype.itemsize: dtype for dtype in (*dt.UNSIGNED, dt.complex128)}
-_PARAMETERS = {"copy_window": 10, "take": 7, "compact": 5, "positions": 4, "running_count": 3}
+_PARAMETERS = {"copy_window": 10, "take": 7}
 
 
 def capacity_for(size: int) -> int:
@@ -37,9 +36,7 @@ def capacity_for(size: int) -> int:
 @catalogue.entry("engine.eager", samples=[(name, size, 4095) for name in _PARAMETERS for size in (1, 16)])
 def move_launch(name: str, itemsize: int, capacity: int) -> Launch:
     """A kernel of `moves.cu`, whose every argument is given at the call. Its threads loop over any excess."""
-    if name == "running_count":
-        return Launch(SOURCE, name, 1, 1024, (...,) * _PARAMETERS[name])
-    instance = name if name == "positions" else f"{name}<{ctype(_WORDS[itemsize])}>"
+    instance = f"{name}<{ctype(_WORDS[itemsize])}>"
     return Launch(SOURCE, instance, ceil_div(capacity, _THREADS), _THREADS, (...,) * _PARAMETERS[name])
 
 

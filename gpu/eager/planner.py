@@ -16,12 +16,13 @@ from pullback.core.tensor import Tensor
 from pullback.gpu.device import CudaDevice
 from pullback.gpu.eager.kernels import (
     CAPACITIES,
-    MAX_COUNTED,
     Generic,
     capacity_for,
     generic_kernels,
     move_launch,
 )
+from pullback.gpu.eager.masks import Masks
+from pullback.gpu.eager.transposes import product, transposer, untransposed
 from pullback.gpu.eager.windows import (
     RANK,
     Pending,
@@ -34,8 +35,8 @@ from pullback.gpu.eager.windows import (
 )
 from pullback.gpu.pool import Buffer
 from pullback.gpu.step import scratch_layout
-from pullback.ops import reduce, scalar, views
-from pullback.ops.cumulative import cumulative_sum
+from pullback.ops import reduce, views
+from pullback.ops.contract import contract_op
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.gather import gather
 from pullback.ops.guard import guard_op
@@ -46,18 +47,19 @@ Run = Callable[[Sequence[Tensor], int, int], Buffer]  # of the operands, their s
 _MAX_TRANSPOSED = 1 << 14  # elements; above it, a kernel that moves tiles gains more than it costs
 _TOTALS = reduce.reduce_sum, reduce.reduce_max, reduce.reduce_min
 _OVER_A_VECTOR = {"axes": (0,), "keepdims": False}
-_MAX_MASK = (1 << 31) - 1  # its running count is an int32
 
 
 class EagerPlanner:
     def __init__(self, engine: CudaDevice) -> None:
-        self._engine = engine
+        self._engine, self._masks = engine, Masks(engine)
         self._movers: dict[tuple[str, int, int], Callable[..., None]] = {}
         self._copier, self._moved = engine.guarded(self._copy), engine.guarded(self._move_tensors)
+        self._transposed = transposer(engine)
         self._planners: dict[AnyOp, Callable[[Signature], Apply | None]] = {
             views.reshape: self._reshape,
             views.transpose: self._transpose,
             views.slice_: self._slice,
+            contract_op: lambda signature: product(engine, signature),
             gather: self._gather,
             true_positions: self._positions,
         }
@@ -92,7 +94,7 @@ class EagerPlanner:
         strides = tuple([dense[axis] for axis in signature.params["axes"]])
         if is_dense(signature.results[0], strides):
             return self._reshape(signature)
-        return self._window(signature, 0, strides) if signature.results[0].size <= _MAX_TRANSPOSED else None
+        return self._window(signature, 0, strides)
 
     def _slice(self, signature: Signature) -> Apply | None:
         (x,), params = signature.operands, signature.params
@@ -104,12 +106,13 @@ class EagerPlanner:
     def _window(self, signature: Signature, start: int, strides: tuple[int, ...]) -> Apply | None:
         (spec,), copier = signature.results, self._copier
         layout = None if is_dense(spec, strides) else strides
-        if layout and not can_copy(spec, strides):
+        if layout and not can_copy(spec, strides) and signature.op is not views.transpose:
             return None
+        needs_alignment = signature.op is views.transpose and _is_tiled(spec, strides)
 
         def apply(x: Tensor) -> Tensor:
             buffer, offset, given = window_of(x)
-            if given is not None:
+            if given is not None or (offset and needs_alignment):
                 buffer, offset = x.data, 0
             return Pending((buffer, offset + start, layout), spec, x, copier)
 
@@ -119,7 +122,9 @@ class EagerPlanner:
         if not x.window:  # another thread came first
             return
         (buffer, offset, strides), spec = x.window, x.spec
-        if spec.size > CAPACITIES[-1]:
+        if strides and _is_tiled(spec, strides) and (source := untransposed(x)):
+            x.dense = self._transposed(*source)
+        elif spec.size > CAPACITIES[-1]:
             x.dense = self._engine.pool.allocate(spec.nbytes)
             self._engine.copy(x.dense.ptr, buffer.ptr + offset, spec.nbytes)
         else:
@@ -156,27 +161,21 @@ class EagerPlanner:
         return lambda *operands: self._moved("take", spec, spec.size, operands, *sizes)
 
     def _positions(self, signature: Signature) -> Apply | None:
-        (mask,), (spec,) = signature.operands, signature.results
-        if mask.size > _MAX_MASK:
-            return None
-        return lambda x: self._moved("positions", spec, mask.size, [self._running_count(x)], spec.size)
-
-    def _running_count(self, mask: Tensor) -> Tensor:
-        if mask.size <= MAX_COUNTED:
-            return self._moved("running_count", spec_of((mask.size,), dt.int32), mask.size, [mask])
-        ones = scalar.cast(views.reshaped(mask, (mask.size,)), dtype=dt.int32)
-        return cumulative_sum(ones, axis=0, reverse=False)
+        (spec,) = signature.results
+        return lambda mask: self._masks.positions(mask, spec.size)
 
     def _masked(self, x: Tensor, mask: Tensor) -> Tensor | None:
-        engine, rank = self._engine, mask.ndim
-        fits_leading_axes = rank and mask.shape == x.shape[:rank] and x.size and mask.size <= _MAX_MASK
-        if not (fits_leading_axes and mask.engine is engine and is_eager([mask])):
+        fits_leading_axes = mask.ndim and mask.shape == x.shape[: mask.ndim] and x.size
+        if not (fits_leading_axes and mask.engine is self._engine and is_eager([mask])):
             return None
-        seen = self._running_count(mask)
-        last = seen.data + (seen.nbytes - seen.itemsize)
-        count = int(engine.download(last, spec_of((), dt.int32)))
-        spec = spec_of((count, *x.shape[rank:]), x.dtype)
-        return self._moved("compact", spec, x.size, [x, seen], x.size // mask.size)
+        rest, width = x.shape[mask.ndim :], x.size // mask.size
+        if width == 1:
+            taken = self._masks.elements(x, mask)
+        else:
+            rows = self._masks.positions(mask)
+            table, index = views.reshaped(x, (mask.size, width)), views.reshaped(rows, (rows.size, 1))
+            taken = gather(table, index, axis=0, unique=True)
+        return views.reshaped(taken, (len(taken), *rest))
 
     # Generated kernels
 
@@ -226,6 +225,11 @@ class EagerPlanner:
             return result
 
         return engine.guarded(run)
+
+
+def _is_tiled(spec: Spec, strides: tuple[int, ...]) -> bool:
+    """Whether a transpose is left to the kernel that moves tiles."""
+    return spec.size > _MAX_TRANSPOSED or not can_copy(spec, strides)
 
 
 def _reader(atom: Atom, inputs: Sequence[Atom], scalars: frozenset[int]) -> Callable[[Sequence[Tensor]], Any]:

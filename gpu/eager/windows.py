@@ -1,4 +1,4 @@
-"""Slices and small transposes that are copied only when something needs them dense."""
+"""Slices and transposes that are copied only when something needs them dense."""
 
 from __future__ import annotations
 

@@ -37,22 +37,24 @@ class Fortran(enum.Enum):
     A second name is that of the complex version.
     """
 
+    COPY = "blas", "copy"
     GEMM = "blas", "gemm"
     GEMV = "blas", "gemv"
+    SCAL = "blas", "scal"
     TRSM = "blas", "trsm"
     TRSV = "blas", "trsv"
     GBSV = "lapack", "gbsv"
     GEES = "lapack", "gees"
     GEEV = "lapack", "geev"
     GEQP3 = "lapack", "geqp3"
-    GEQRF = "lapack", "geqrf"
     GEQRT = "lapack", "geqrt"
     GESDD = "lapack", "gesdd"
     GESVD = "lapack", "gesvd"
     GETRF = "lapack", "getrf"
-    GETRS = "lapack", "getrs"
     GTSV = "lapack", "gtsv"
+    LACPY = "lapack", "lacpy"
     LARFB = "lapack", "larfb"
+    LASET = "lapack", "laset"
     LASWP = "lapack", "laswp"
     ORGQR = "lapack", "orgqr", "ungqr"
     POTRF = "lapack", "potrf"
@@ -68,16 +70,24 @@ class Fortran(enum.Enum):
         """For compiled code. It takes pointers alone, and its integers have 32 bits."""
         return fortran_routine(self._stem(dtype), dtype)
 
-    def function(self, dtype: DType, suffix: str = "") -> Callable[..., Any]:
-        """For eager code: SciPy's wrapper, which takes arrays."""
-        wrapper: Callable[..., Any] = vars(wrappers(self._library))[
-            _PREFIXES[dtype] + self._stem(dtype) + suffix
-        ]
+    def foreign(self, dtype: DType, arity: int) -> Callable[..., None]:
+        """For Python: the same routine, as a function of addresses. Its integers are of `integer()`."""
+        return _foreign(_PREFIXES[dtype] + self._stem(dtype), arity)
+
+    def function(self, dtype: DType) -> Callable[..., Any]:
+        """For Python: SciPy's wrapper, which takes arrays."""
+        wrapper: Callable[..., Any] = vars(wrappers(self._library))[_PREFIXES[dtype] + self._stem(dtype)]
         return wrapper
 
-    def workspace(self, dtype: DType, *problem: int) -> int:
-        """The best length of the workspace for a problem. Single precision may have rounded it down."""
-        return int(np.real(self.function(dtype, "_lwork")(*problem)[0]) * (1 + 1e-6)) + 1
+    @staticmethod
+    def integer() -> DType:
+        """The dtype of this SciPy's sizes and indices."""
+        return np.dtype(f"i{_integer_bytes()}")
+
+
+@functools.lru_cache(256)
+def _foreign(full: str, arity: int) -> Callable[..., None]:
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arity)(_address(full))
 
 
 @functools.lru_cache(4)
@@ -138,7 +148,7 @@ def fortran_routine(name: str, dtype: DType) -> int:
 def _integer_bytes() -> int:
     """How much LAPACK writes for each part of its version number. There is room for either size."""
     parts = np.full((3, 2), -1, np.int32)
-    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(_address("ilaver"))(*(part.ctypes.data for part in parts))
+    _foreign("ilaver", 3)(*(part.ctypes.data for part in parts))
     return 4 if parts[0, 1] == -1 else 8
 
 

@@ -33,7 +33,10 @@ def _solve_value(ab: Tensor, b: Tensor, *, lower: int) -> Tensor:
     if not b.size:
         return b
     x, info = primitives.banded_solve(ab, b, lower=lower)
-    return checked(x, info != 0, "solve_banded", "is singular; use pb.on_error('nan') to get NaN")
+    problem = (
+        "is singular, or has a pivot whose reciprocal is out of range; scale it, or use pb.on_error('nan')"
+    )
+    return checked(x, info != 0, "solve_banded", problem)
 
 
 @_solve.def_jvp

@@ -168,7 +168,8 @@ schur.def_infer(lambda a: (a, a, _indices(a)))
 
 
 # (x, info): x with a x = b, where ab[upper + i - j, j] = a[i, j], and `ab` has lower + upper + 1 rows. Its
-# corners are never used, and `b` is not empty. `info` is nonzero if a pivot is exactly zero.
+# corners are never used, and `b` is not empty. `info` is nonzero if a pivot is exactly zero, and may be if
+# its reciprocal is out of range.
 banded_solve = family.add(MultiPrimitive("linalg.banded_solve", dtypes=INEXACT, core_ranks=(2, 2)))
 banded_solve.def_infer(lambda ab, b, *, lower: (b, _indices(b)))
 

@@ -28,7 +28,8 @@ def _elements(b: Builder, x: Matrix) -> Iterator[tuple[Value, Value]]:
         yield i, j
 
 
-def _filled(b: Builder, x: Matrix, element: Callable[[Value, Value], Number | Value]) -> Matrix:
+def filled(b: Builder, x: Matrix, element: Callable[[Value, Value], Number | Value]) -> Matrix:
+    """`x`, with `element(i, j)` in each place."""
     with _elements(b, x) as (i, j):
         x[i, j] = element(i, j)
     return x
@@ -42,6 +43,23 @@ def _flag(info: native.Variable, failed: Value, step: Value) -> None:
     info.value = (failed & (info.value == 0)).select(step + 1, info.value)
 
 
+def _swap_rows(b: Builder, k: Value, chosen: Value, *matrices: Matrix) -> None:
+    """Row `k` with a later one, which each lane chooses."""
+    with b.loop(k + 1, matrices[0].rows) as i, b.when((swaps := chosen == i).any()):
+        for y in matrices:
+            with b.loop(0, y.columns, once=True) as j:
+                y[k, j], y[i, j] = y[i, j].where(swaps, y[k, j]), y[k, j].where(swaps, y[i, j])
+
+
+def _eliminate(b: Builder, x: Matrix, k: Value) -> None:
+    """Put the multipliers below the pivot `k`, and reduce the rest. A zero pivot changes nothing."""
+    pivot = x[k, k].where(x[k, k].size() != 0, 1)
+    with b.loop(k + 1, x.rows) as i:
+        x[i, k] = factor = x[i, k] / pivot
+        with b.loop(k + 1, x.columns) as j:
+            x[i, j] = x[i, j].plus(-factor, x[k, j])
+
+
 def lu(
     b: Builder,
     a: Batch,
@@ -53,43 +71,48 @@ def lu(
     m: Value,
     n: Value,
 ) -> None:
-    x, info = _filled(b, Matrix(packed, m, n), lambda i, j: a.at(i * n + j)), _whole(b, a)
-    order = _filled(b, Matrix(permutation, m, 1), lambda i, _: i)
+    x, info = filled(b, Matrix(packed, m, n), lambda i, j: a.at(i * n + j)), _whole(b, a)
+    order = filled(b, Matrix(permutation, m, 1), lambda i, _: i)
     with b.loop(0, m.intrinsic("smin", n), once=True) as k:
         best, row = b.variable(x[k, k].size()), _whole(b, a, k)
         with b.loop(k + 1, m) as i:
-            size = x[i, k].size()
-            row.value, best.value = (
-                (larger := size > best.value).select(i, row.value),
-                larger.select(size, best.value),
-            )
-        pivots.put(k, chosen := row.value)
-        with b.loop(k + 1, m) as i, b.when((swaps := chosen == i).any()):
-            for y in (x, order):
-                with b.loop(0, y.columns, once=True) as j:
-                    y[k, j], y[i, j] = y[i, j].where(swaps, y[k, j]), y[k, j].where(swaps, y[i, j])
+            larger = (size := x[i, k].size()) > best.value
+            row.value, best.value = larger.select(i, row.value), larger.select(size, best.value)
+        pivots.put(k, row.value)
+        _swap_rows(b, k, row.value, x, order)
         _flag(info, best.value == 0, k)
-        pivot = x[k, k].where(best.value != 0, 1)
-        with b.loop(k + 1, m) as i:
-            x[i, k] = factor = x[i, k] / pivot
-            with b.loop(k + 1, n) as j:
-                x[i, j] = x[i, j].plus(-factor, x[k, j])
+        _eliminate(b, x, k)
     status.put(0, info.value)
 
 
-def _substitute(
-    b: Builder, a: Batch, x: Matrix, lower: bool, transposed: bool, conj: bool, unit: bool
+def full_pivot_lu(
+    b: Builder, a: Batch, packed: Batch, rows: Batch, columns: Batch, _: Batch, m: Value, n: Value
 ) -> None:
-    """Solve in place with the `lower` or upper triangle of `a`, `transposed` and conjugated as told."""
+    x = filled(b, Matrix(packed, m, n), lambda i, j: a.at(i * n + j))
+    orders = [filled(b, Matrix(order, size, 1), lambda i, _: i) for order, size in ((rows, m), (columns, n))]
+    with b.loop(0, m.intrinsic("smin", n), once=True) as k:
+        best, row, column = b.variable(x[k, k].size()), _whole(b, a, k), _whole(b, a, k)
+        with b.loop(k, m, once=True) as i, b.loop(k, n, once=True) as j:
+            size = x[i, j].size()
+            larger = (size > best.value) | ((size != size) & (best.value == best.value))
+            for variable, value in ((row, i), (column, j), (best, size)):
+                variable.value = larger.select(value, variable.value)
+        _swap_rows(b, k, row.value, x, orders[0])
+        _swap_rows(b, k, column.value, x.T, orders[1])
+        _eliminate(b, x, k)
+
+
+def substitute(b: Builder, t: Matrix, x: Matrix, lower: bool, conj: bool, unit: bool) -> None:
+    """Solve in place with the `lower` or upper triangle of `t`, or of its conjugate."""
     n = x.rows
     with b.loop(0, n, once=True) as step:
-        j = step if lower != transposed else n - 1 - step
+        j = step if lower else n - 1 - step
         if not unit:
-            pivot = a.at(j * n + j).conj(conj)
+            pivot = t[j, j].conj(conj)
             with b.loop(0, x.columns, once=True) as c:
                 x[j, c] = x[j, c] / pivot
-        with b.loop(*((j + 1, n) if lower != transposed else (0, j))) as i:
-            factor = -a.at(j * n + i if transposed else i * n + j).conj(conj)
+        with b.loop(*((j + 1, n) if lower else (0, j))) as i:
+            factor = -t[i, j].conj(conj)
             with b.loop(0, x.columns, once=True) as c:
                 x[i, c] = x[i, c].plus(factor, x[j, c])
 
@@ -109,9 +132,10 @@ def lu_substitute(
         row = permutation.at(i).real.astype(i.dtype).intrinsic("umin", n - 1) if permuted else i
         return row * r + j
 
-    x = _filled(b, Matrix(work, n, r), lambda i, j: rhs.at(place(i, j, not adjoint)))
-    for lower in (not adjoint, adjoint):
-        _substitute(b, packed, x, lower, adjoint, adjoint, unit=lower)
+    x = filled(b, Matrix(work, n, r), lambda i, j: rhs.at(place(i, j, not adjoint)))
+    t = Matrix(packed, n, n)
+    for lower in (True, False):
+        substitute(b, t.T if adjoint else t, x, lower, adjoint, unit=lower != adjoint)
     with _elements(b, x) as (i, j):
         out.put(place(i, j, adjoint), x[i, j])
 
@@ -124,13 +148,14 @@ def triangular_solve(
     def place(i: Value, j: Value) -> Value:
         return i * n + j if left else j * n + i  # x t = b is t^T x^T = b^T
 
-    x = _filled(b, Matrix(work, *((m, n) if left else (n, m))), lambda i, j: rhs.at(place(i, j)))
-    _substitute(b, a, x, lower, adjoint == left, adjoint, unit)
+    x = filled(b, Matrix(work, *((m, n) if left else (n, m))), lambda i, j: rhs.at(place(i, j)))
+    t, transposed = Matrix(a, x.rows, x.rows), adjoint == left
+    substitute(b, t.T if transposed else t, x, lower != transposed, adjoint, unit)
     with _elements(b, x) as (i, j):
         out.put(place(i, j), x[i, j])
 
 
-def cholesky(b: Builder, a: Batch, out: Batch, status: Batch, _: Batch, n: Value) -> None:
+def cholesky(b: Builder, a: Batch, out: Batch, status: Batch, _: Batch, n: Value, __: Value) -> None:
     x, info = Matrix(out, n, n), _whole(b, a)
     with b.loop(0, n, once=True) as j:
         with b.loop(j, n, once=True) as i:
@@ -146,7 +171,7 @@ def cholesky(b: Builder, a: Batch, out: Batch, status: Batch, _: Batch, n: Value
     status.put(0, info.value)
 
 
-def _scale(b: Builder, x: Matrix, rows: tuple[Index, Index], columns: tuple[Index, Index]) -> Value:
+def scale_of(b: Builder, x: Matrix, rows: tuple[Index, Index], columns: tuple[Index, Index]) -> Value:
     """A power of two near the largest entry of a block, or NaN if one is not finite."""
     zero = b.value(0, real_of(x.cells.dtype)).spread(x.cells.lanes)
     largest, poison, info = b.variable(zero), b.variable(zero), np.finfo(zero.dtype)
@@ -176,7 +201,7 @@ def r_of_qr(
     """Householder's reflections, with the signs of LAPACK's larfg."""
     x, taus = Matrix(a, m, n), Matrix(work, n, 1)
     with b.loop(0, m.intrinsic("smin", n), once=True) as k:
-        scale = _scale(b, x, (k, m), (k, k + 1))
+        scale = scale_of(b, x, (k, m), (k, k + 1))
         alpha = x[k, k] / scale
         rest = b.variable((alpha - alpha.like(alpha.real)).square())
         with b.loop(k + 1, m) as i:
@@ -198,7 +223,7 @@ def r_of_qr(
 
 def qr(b: Builder, a: Batch, q: Batch, r: Batch, work: Batch, m: Value, n: Value, inner: Value) -> None:
     x, taus = r_of_qr(b, a, r, work, m, n, inner)
-    basis = _filled(b, Matrix(q, m, inner), lambda i, j: i == j)
+    basis = filled(b, Matrix(q, m, inner), lambda i, j: i == j)
     with b.loop(m.intrinsic("smin", n) - 1, -1, -1) as k:
         _reflect(b, x, k, taus[k, 0], basis, k)
 
@@ -208,8 +233,8 @@ def qr(b: Builder, a: Batch, q: Batch, r: Batch, work: Batch, m: Value, n: Value
 
 def _normalized(b: Builder, x: Matrix) -> Value:
     """Bring the largest entry near 1, and give the factor that was taken out."""
-    scale = _scale(b, x, (0, x.rows), (0, x.columns))
-    _filled(b, x, lambda i, j: x[i, j] * (1 / scale))
+    scale = scale_of(b, x, (0, x.rows), (0, x.columns))
+    filled(b, x, lambda i, j: x[i, j] * (1 / scale))
     return scale
 
 
@@ -254,10 +279,10 @@ def eigh(b: Builder, a: Batch, w: Batch, v: Batch | None, status: Batch, work: B
         z = a.at(i.intrinsic("smax", j) * n + i.intrinsic("smin", j))
         return z.where(i > j, z.conj().where(i < j, z.like(z.real)))
 
-    x = _filled(b, Matrix(work, n, n), entry)
+    x = filled(b, Matrix(work, n, n), entry)
     scale, negligible = _normalized(b, x), float(np.finfo(real_of(a.dtype)).eps / 8) ** 2
     if v:  # the vectors are further rows, so one loop rotates both
-        basis = _filled(b, Matrix(x.rest, n, n), lambda i, j: i == j)
+        basis = filled(b, Matrix(x.rest, n, n), lambda i, j: i == j)
 
     def visit(p: Value, q: Value) -> Value:
         g, first, second = x[p, q], x[p, p].real, x[q, q].real
@@ -296,11 +321,11 @@ def svd(
 ) -> None:
     """Rotates the columns of `a`, or of its adjoint if `wide`, until they are orthogonal."""
     rows, k = (n, m) if wide else (m, n)
-    x = _filled(b, Matrix(work, rows, k), lambda i, j: a.at(j * n + i if wide else i * n + j).conj(wide))
+    x = filled(b, Matrix(work, rows, k), lambda i, j: a.at(j * n + i if wide else i * n + j).conj(wide))
     scale, info = _normalized(b, x), np.finfo(real_of(a.dtype))
     basis = Matrix(x.rest, k, k)
     if u:
-        _filled(b, basis, lambda i, j: i == j)
+        filled(b, basis, lambda i, j: i == j)
     # A column whose square is below this is rounding noise, or too small to multiply by another's.
     least = max(float(info.eps) ** 2, 4 * math.sqrt(info.tiny) / float(info.eps))
     tolerance = rows.astype(scale.dtype) * float(info.eps) ** 2

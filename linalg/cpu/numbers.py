@@ -38,8 +38,8 @@ class Number:
             return Number(*(part / other for part in self.parts))
         if len(other.parts) == 1:
             return self / other.real
-        unit = other / other.size()  # so that the divisor is never squared
-        return self * unit.conj() / (unit.square() * other.size())
+        unit = other / other.peak()  # so that the divisor is never squared
+        return self * (unit.conj() / unit.square()) / other.peak()
 
     def plus(self, a: Number, b: Number) -> Number:
         """`self + a * b`, with fused roundings."""
@@ -57,6 +57,11 @@ class Number:
     def size(self) -> native.Value:
         """|re| + |im|, by which LAPACK chooses pivots."""
         return sum(map(abs, self.parts[1:]), abs(self.real))
+
+    def peak(self) -> native.Value:
+        """The larger of |re| and |im|, or NaN."""
+        first, last = abs(self.real), abs(self.parts[-1])
+        return ((first > last) | (first != first)).select(first, last)
 
     def square(self) -> native.Value:
         """The square of the magnitude."""
@@ -110,16 +115,30 @@ class Batch(NamedTuple):
 
 
 class Matrix:
-    """Memory as rows and columns. `rest` is what lies after it."""
+    """Memory as rows and columns, which are `steps` elements apart. By default it is dense, in C order."""
 
-    def __init__(self, cells: Batch, rows: Index, columns: Index) -> None:
-        self.cells, self.rows, self.columns, self.rest = cells, rows, columns, cells.after(rows * columns)
+    def __init__(
+        self, cells: Batch, rows: Index, columns: Index, steps: tuple[Index, Index] | None = None
+    ) -> None:
+        self.cells, self.rows, self.columns, self.steps = cells, rows, columns, steps or (columns, 1)
+
+    @property
+    def T(self) -> Matrix:
+        return Matrix(self.cells, self.columns, self.rows, self.steps[::-1])
+
+    @property
+    def rest(self) -> Batch:
+        """What lies after it, if it is dense."""
+        return self.cells.after(self.rows * self.columns)
+
+    def _place(self, at: tuple[Index, Index]) -> Index:
+        return at[0] * self.steps[0] + at[1] * self.steps[1]
 
     def __getitem__(self, at: tuple[Index, Index]) -> Number:
-        return self.cells.at(at[0] * self.columns + at[1])
+        return self.cells.at(self._place(at))
 
     def __setitem__(self, at: tuple[Index, Index], x: Number | native.Value) -> None:
-        self.cells.put(at[0] * self.columns + at[1], x)
+        self.cells.put(self._place(at), x)
 
 
 class Sum:

@@ -152,8 +152,12 @@ class Assembler:
 
         `write(builder, arguments, task, thread, *key)` writes it; it is compiled once for each key.
         """
+        self.launch_at(self.kernel(write, key), tasks, *arguments)
+
+    def kernel(self, write: Callable[..., None], key: tuple[Hashable, ...]) -> int:
+        """The address of such a kernel, which another may call with a pointer and any two integers."""
         self._kept.append(library := _library(write, key))
-        self.launch_at(library.addresses["kernel"], tasks, *arguments)
+        return library.addresses["kernel"]
 
     def launch_at(self, kernel: int, tasks: int, *arguments: Argument) -> None:
         """As `launch`, for the kernel at an address."""

@@ -2,73 +2,117 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import math
 
-from pullback.core.dtypes import DType, int64
+import numpy as np
+
+from pullback.core.dtypes import DType, bool_, int32, int64, is_float, uint8
+from pullback.core.failure import Failure
 from pullback.core.spec import Spec
-from pullback.cpu.assembler import Address, Assembler, Routine, task_count
+from pullback.cpu.assembler import ERROR, Address, Assembler, Routine, aligned, task_count
 from pullback.cpu.ir import Builder, Pointer, Value
-from pullback.cpu.segment import decomposed
 from pullback.cpu.threads import thread_count
 from pullback.cpu.walks import share
-from pullback.ops.sort import sort_by_gather
+from pullback.errors import OutOfMemoryError
 
-# NumPy's `sort` is vectorised. From this many elements on, it gains more than its call from Python costs.
-_MAX_SORTED = 1 << 11
-_MAX_MERGED = 1 << 16  # likewise for its stable `argsort`, which finds runs that are in order already
 _COMPARISON = 8  # cycles, since each waits for the one before
+_FEW = 16  # elements, whose ranks are counted faster than NumPy is called
+# NumPy's C interface: where its table has `_PyDataType_GetArrFuncs`, and where `PyArray_ArrFuncs` then has
+# the vectorised sort and the stable argsort.
+_GET_FUNCTIONS, _QUICKSORT, _STABLE_ARGSORT = 365, 33, 38
+_NO_MEMORY = Failure(OutOfMemoryError, "sort: no memory is left for merging; sort less at a time")
+
+
+@functools.lru_cache(32)
+def _numpy_function(dtype: DType, slot: int) -> int:
+    """The address of a function that NumPy has for a dtype, or 0. These need no GIL."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
+    capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
+    table = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    functions = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object)(table[_GET_FUNCTIONS])
+    return int(functions(dtype)[slot])
 
 
 def _precedes(a: Value, b: Value) -> Value:
     return (a < b) | ((b != b) & (a == a))
 
 
-def _write_argsort(b: Builder, given: Pointer, task: Value, thread: Value, dtype: DType) -> None:
-    """A merge sort of positions, from runs of one upwards."""
-    x, out = given[0].pointer(dtype), given[1].pointer(int64)
-    scratch, lines, per_task, size, after = (given[i] for i in range(2, 7))
-    with b.loop(*share(task, per_task, lines)) as line:
+def _write_ranks(b: Builder, given: Pointer, task: Value, _: Value, dtype: DType, positions: bool) -> None:
+    """Short lines: each element goes after as many as come before it. No branch depends on a value."""
+    x, out = given[0].pointer(dtype), given[1].pointer(int64 if positions else dtype)
+    lines, per_task, size, after = (given[i] for i in range(2, 6))
+    with b.loop(*share(task, per_task, lines), once=True) as line:
         first = line // after * size * after + line % after
-        now, then = (b.variable(scratch + (2 * thread + half) * size * int64.itemsize) for half in range(2))
-        with b.loop(0, size) as i:
-            now.value.pointer(int64)[i] = i
-        run = b.variable(1)
-        with b.repeat() as proceed:
-            proceed(run.value < size)
-            source, target = now.value.pointer(int64), then.value.pointer(int64)
-            with b.loop(0, (size - 1) // (2 * run.value) + 1) as pair:
-                start, stop = share(pair, 2 * run.value, size)
-                middle = (start + run.value).intrinsic("smin", size)
-                left, right = b.variable(start), b.variable(middle)
-                with b.loop(start, stop) as i:
-                    ours, theirs = source[left.value], source[right.value.intrinsic("smin", stop - 1)]
-                    earlier = _precedes(x[first + theirs * after], x[first + ours * after])
-                    takes_right = (left.value == middle) | ((right.value < stop) & earlier)
-                    target[i] = takes_right.select(theirs, ours)
-                    left.value += (~takes_right).astype(int64)
-                    right.value += takes_right.astype(int64)
-            now.value, then.value, run.value = then.value, now.value, 2 * run.value
-        with b.loop(0, size) as i:
-            out[first + i * after] = now.value.pointer(int64)[i]
+        with b.loop(0, size, once=True) as i:
+            own, rank = x[first + i * after], b.variable(0)
+            with b.loop(0, i) as j:
+                rank.value += (~_precedes(own, x[first + j * after])).astype(int64)
+            with b.loop(i + 1, size) as j:
+                rank.value += _precedes(x[first + j * after], own).astype(int64)
+            out[first + rank.value * after] = i if positions else own
 
 
-def argsort(x: Spec, *, axis: int) -> Routine | None:
-    size, after = x.shape[axis], math.prod(x.shape[axis + 1 :])
-    if size > _MAX_MERGED:
-        return None
-    lines = x.size // size
-    per_task = -(-lines // task_count(_COMPARISON * x.size * size.bit_length()))
-
-    def emit(code: Assembler, *addresses: Address) -> None:
-        code.launch(
-            _write_argsort, (x.dtype,), -(-lines // per_task), *addresses, lines, per_task, size, after
+def _write_sort(
+    b: Builder, given: Pointer, task: Value, thread: Value, dtype: DType, positions: bool
+) -> None:
+    """Long lines, by NumPy. One that is not contiguous is sorted in scratch memory."""
+    x, out = given[0].pointer(dtype), given[1].pointer(int64 if positions else dtype)
+    lines, per_task, size, after, function, scratch, line_bytes, status, record = (
+        given[i] for i in range(2, 11)
+    )
+    spare = scratch + 2 * thread * line_bytes
+    with b.loop(*share(task, per_task, lines), once=True) as line:
+        first = line // after * size * after + line % after
+        source, target = x + first, out + first
+        ordered = (after == 1).select(target.address, spare).pointer(out.dtype)
+        keys = (
+            (after == 1).select(source.address, spare + line_bytes).pointer(dtype) if positions else ordered
         )
+        zeros = b.variable(b.value(False, bool_))
+        with b.when((after > 1) | (not positions)), b.loop(0, size) as i:
+            keys[i] = key = source[i * after]
+            zeros.value |= key == 0
+        if positions:
+            with b.loop(0, size) as i:
+                ordered[i] = i
+        operands = (keys.address, ordered.address) if positions else (keys.address,)
+        with b.when(b.call(function, *operands, size, 0, returns=int32) != 0):
+            for word in range(2):
+                (record.pointer(int64) + word).atomic("min", 0)
+            status.pointer(int64).atomic("or", ERROR)
+        if is_float(dtype) and not positions:  # that sort is not stable, which only the two zeros can tell
+            with b.when(zeros.value):
+                place = b.variable(0)
+                with b.loop(0, size) as i:
+                    place.value += (ordered[i] < 0).astype(int64)
+                with b.loop(0, size) as i, b.when(source[i * after] == 0):
+                    ordered[place.value] = source[i * after]
+                    place.value += 1
+        with b.when(after > 1), b.loop(0, size) as i:
+            target[i * after] = ordered[i]
 
-    return Routine("kernel argsort", emit, 2 * size * int64.itemsize * thread_count())
+
+def _sorting(positions: bool, x: Spec, *, axis: int) -> Routine | None:
+    size, after = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    lines, key = x.size // size, (uint8 if x.dtype == bool_ else x.dtype, positions)
+    per_task = -(-lines // task_count(_COMPARISON * x.size * size.bit_length()))
+    tasks, line_bytes = -(-lines // per_task), aligned(size * int64.itemsize) * (after > 1)
+    function = _numpy_function(key[0], _STABLE_ARGSORT if positions else _QUICKSORT)
+
+    def emit(code: Assembler, source: Address, out: Address, scratch: Address) -> None:
+        given = source, out, lines, per_task, size, after
+        if size <= _FEW:
+            return code.launch(_write_ranks, key, tasks, *given)
+        failure = Address(1), code.failure(_NO_MEMORY)
+        code.launch(_write_sort, key, tasks, *given, function, scratch, line_bytes, *failure)
+
+    scratch = 2 * line_bytes * (thread_count() if tasks > 1 else 1)
+    return Routine(f"kernel {'arg' * positions}sort", emit, scratch) if function else None
 
 
-def sort(x: Spec, *, axis: int) -> Routine | None:
-    return decomposed(sort_by_gather, x, axis=axis) if x.size <= _MAX_SORTED else None
+sort, argsort = functools.partial(_sorting, False), functools.partial(_sorting, True)
 
 
 def _write_search(b: Builder, given: Pointer, task: Value, _: Value, dtype: DType, right: bool) -> None:

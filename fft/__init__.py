@@ -1,4 +1,4 @@
-"""Discrete Fourier transforms, as in `numpy.fft` and the Array API: SciPy on the CPU, cuFFT on CUDA."""
+"""Discrete Fourier transforms, as in `numpy.fft` and the Array API."""
 
 from pullback.extend import register as _register
 from pullback.fft.cosine import dct, dctn, idct, idctn

@@ -1,176 +1,140 @@
-"""Short transforms as native CPU code: a pass over each axis, with a signal in each lane of a vector."""
+"""Transforms of any size as native CPU code, reduced to short passes and elementwise kernels."""
 
 from __future__ import annotations
 
-import enum
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 import pullback as pb
-from pullback.extend import DType, Spec, complex_of, native, real_of
-from pullback.fft import ops, stockham
+from pullback.extend import Spec, complex_of, native, real_of
+from pullback.fft import ops
 from pullback.fft.ops import Axes
+from pullback.fft.passes import Lines, one_pass, prime_factors, roots
+from pullback.fft.steps import MAX_RADIX
 
-Value = native.Value
-
-_LONGEST = 4096  # the two buffers then still fit the cache
-_MAX_RADIX = 128  # beyond which SciPy's method for large primes gains more than its call from Python costs
-
-
-class _Kind(enum.Enum):
-    """With the parts of an element, in the operand and in the result."""
-
-    COMPLEX = 2, 2
-    FROM_REAL = 1, 2
-    TO_REAL = 2, 1
+_BUFFER_BYTES = 1 << 18  # a vector of signals then stays in the second-level cache
+_MAX_ROWS = 1024  # of a signal that is cut; so many fit that buffer in any vector
+_SPLIT = 128  # points from which a lone signal gains by being cut into many, to fill the vectors
 
 
-class _Variant(NamedTuple):
-    """What a kernel's code depends on."""
-
-    kind: _Kind
-    real: DType
-    lanes: int
-    radices: tuple[int, ...]  # those that are written out, and 0 for any other
-    last_axis: bool
-
-
-def _write(b: native.Builder, given: native.Pointer, task: Value, thread: Value, variant: _Variant) -> None:
-    kind, real, lanes, radices, last_axis = variant
-    source, target, table, real_table = (given[i].pointer(real) for i in range(4))
-    work, per_thread, plan, stages, size, width, groups, share, inverse, flip = (
-        given[i] for i in range(4, 14)
+def _fits_a_pass(x: Spec, axis: int, points: int) -> bool:
+    real = real_of(x.dtype)
+    lanes = native.vector_lanes(real)
+    if points >= _SPLIT and 2 * x.size <= lanes * x.shape[axis]:
+        return False
+    return (
+        2 * points * lanes * real.itemsize <= _BUFFER_BYTES
+        and max(prime_factors(points), default=1) <= MAX_RADIX
     )
-    roots, real_roots = stockham.Array(table), stockham.Array(real_table)
-    lengths = [
-        size if kind is _Kind.COMPLEX else size + 1 if parts == 2 else 2 * size for parts in kind.value
-    ]
-    work, across = work + thread * per_thread, (width + (lanes - 1)) // lanes
-
-    with b.loop(task * share, (task * share + share).intrinsic("smin", groups)) as group:
-        # The last lanes go back over signals that are done, so they need no mask.
-        first = (group % across * lanes).intrinsic("smin", width - lanes)
-        now, then, done = b.variable(work), b.variable(work + (per_thread >> 1)), b.variable(1)
-
-        def move(memory: native.Pointer, parts: int, length: Value, inward: bool) -> None:
-            """Between the signals in memory and the lanes of the present buffer."""
-            start = memory + parts * (
-                first * length if last_axis else group // across * length * width + first
-            )
-            vectors, count = now.value.pointer(real, lanes), parts * length
-            if last_axis and lanes > 1:
-                outside, inside = (start.address, count), (now.value, lanes)
-                b.call(
-                    flip,
-                    *((*outside, *inside, lanes, count) if inward else (*inside, *outside, count, lanes)),
-                )
-                return
-            with b.loop(0, length, once=True) as i:
-                row = start + parts * i * (1 if last_axis else width)
-                for part in range(parts) if inward else ():
-                    both = row.load(parts * lanes)
-                    vectors[parts * i + part] = both.shuffle(range(part, 2 * lanes, 2)) if parts > 1 else both
-                if not inward and (parts == 1 or lanes == 1):
-                    for part in range(parts):
-                        (row + part).store(vectors[parts * i + part])
-                elif not inward:
-                    mixed = (k // 2 + k % 2 * lanes for k in range(2 * lanes))
-                    row.store(vectors[2 * i].shuffle(mixed, vectors[2 * i + 1]))
-
-        def buffers(exchanged: Value | int = 0) -> tuple[stockham.Array, stockham.Array]:
-            """The present buffer and the next, which then takes its place."""
-            x, y = now.value, then.value
-            now.value, then.value = y, x
-            return stockham.Array(x.pointer(real, lanes), exchanged), stockham.Array(
-                y.pointer(real, lanes), exchanged
-            )
-
-        move(source, kind.value[0], lengths[0], inward=True)
-        if kind is _Kind.TO_REAL:
-            stockham.fold(b, *buffers(), real_roots, size)
-        with b.loop(0, stages) as stage:
-            chosen, before, (x, y) = plan.pointer(size.dtype)[stage], done.value, buffers(inverse)
-            for radix in filter(None, radices):
-                with b.when(chosen == radix):
-                    stockham.stage(b, radix, x, y, roots, size // (before * radix), before)
-            if 0 in radices:
-                with b.when(chosen > max(stockham.WRITTEN_OUT)):
-                    stockham.any_stage(b, chosen, x, y, roots, size // (before * chosen), before)
-            done.value = before * chosen
-        if kind is _Kind.FROM_REAL:
-            stockham.unfold(b, *buffers(), real_roots, size)
-        move(target, kind.value[1], lengths[1], inward=False)
 
 
-def _roots(size: int, dtype: DType) -> np.ndarray:
-    turns = np.arange(size, dtype=np.longdouble) / size
-    return np.asarray(np.exp(-2j * np.arccos(np.longdouble(-1)) * turns), complex_of(dtype))
+def _span(x: pb.Tensor, axis: int, *bounds: int | None) -> pb.Tensor:
+    return x[(slice(None),) * axis + (slice(*bounds),)]
 
 
-def _along(kind: _Kind, x: Spec, axis: int, size: int, inverse: bool) -> native.Routine | None:
-    """One pass, whose complex transforms have `size` points."""
-    if size > _LONGEST or max(stages := stockham.radices(size), default=0) > _MAX_RADIX:
-        return None
-    real, signals, after = real_of(x.dtype), x.size // x.shape[axis], math.prod(x.shape[axis + 1 :])
-    width = after if after > 1 else signals  # how many signals lie side by side
-    lanes = native.vector_lanes(real) if width >= native.vector_lanes(real) else 1
-    radices = tuple(dict.fromkeys(radix * (radix in stockham.WRITTEN_OUT) for radix in stages))
-    per_thread = 4 * (size + 1) * lanes * real.itemsize
-    groups = signals // width * -(-width // lanes)
-    share = -(-groups // native.task_count(4 * x.size))
+def _padded(x: pb.Tensor, axis: int, count: int) -> pb.Tensor:
+    return pb.pad(x, [(0, count * (i == axis)) for i in range(x.ndim)])
 
-    def emit(
-        code: native.Assembler, source: native.Address, out: native.Address, scratch: native.Address
-    ) -> None:
-        tables = (code.constant(_roots(n, real)) for n in (size, 1 if kind is _Kind.COMPLEX else 2 * size))
-        plan = code.constant(np.array(stages, np.int64)), len(stages)
-        sizes = size, width, groups, share, int(inverse), native.transposer(real.itemsize)
-        variant = _Variant(kind, real, lanes, radices, after == 1)
-        code.launch(
-            _write, (variant,), -(-groups // share), source, out, *tables, scratch, per_thread, *plan, *sizes
-        )
 
-    return native.Routine("kernel fft", emit, per_thread * native.thread_count())
+def _along(table: np.ndarray, x: pb.Tensor, axis: int) -> pb.Tensor:
+    return pb.asarray(table.reshape(-1, *(1,) * (x.ndim - axis - 1)).astype(complex_of(x.dtype)))
+
+
+def _in_two(x: Spec, axis: int, inverse: bool) -> native.Routine:
+    """Bailey's four steps: the signal, as a matrix, is transformed by columns, twisted, and then by rows."""
+    size, after, dtype = Lines.of(x, axis)
+    divisors = (d for d in range(min(math.isqrt(size), _MAX_ROWS), 1, -1) if size % d == 0)
+    rows, columns = (first := next(divisors)), size // first
+    source, target = Lines(rows, columns * after, dtype), Lines(rows, after, dtype)
+    down = one_pass(x.size // rows, source, target, inverse, twists=columns)
+    across = c2c(x.with_shape((x.size // (size * after), columns, rows * after)), axes=(1,), inverse=inverse)
+    assert across is not None
+    held = 0 if across.overwrites == 0 else -(-x.nbytes // 64) * 64
+
+    def emit(code: native.Assembler, z: native.Address, out: native.Address, scratch: native.Address) -> None:
+        down.emit(code, z, scratch if held else out, scratch + held)
+        across.emit(code, scratch if held else out, out, scratch + held)
+
+    return native.Routine("kernel fft", emit, held + max(down.scratch, across.scratch))
+
+
+def _smooth(least: int) -> int:
+    """A size of at least `least` with small factors."""
+    return min(odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 7, 9, 15))
+
+
+def _by_convolution(z: pb.Tensor, axis: int, inverse: bool) -> pb.Tensor:
+    """Bluestein's method: `2 j k = j**2 + k**2 - (k - j)**2` makes any transform a convolution."""
+    size, wide = z.shape[axis], _smooth(2 * z.shape[axis] - 1)
+    chirp = roots(2 * size, (-1 if inverse else 1) * np.arange(size) ** 2, pb.complex128)
+    response = np.concatenate([chirp, np.zeros(wide - 2 * size + 1), chirp[:0:-1]]).conj()
+    factor, spectrum = _along(chirp, z, axis), _along(np.fft.fft(response, norm="forward"), z, axis)
+    z = ops.c2c(_padded(z * factor, axis, wide - size), axes=(axis,), inverse=False)
+    return _span(ops.c2c(z * spectrum, axes=(axis,), inverse=True), axis, size) * factor
 
 
 def c2c(x: Spec, *, axes: Axes, inverse: bool) -> native.Routine | None:
-    if len(axes) == 1:
-        return _along(_Kind.COMPLEX, x, axes[0], x.shape[axes[0]], inverse)
+    *others, axis = axes
+    size = x.shape[axis]
+    if others:
+        return native.traced(
+            lambda z: [
+                ops.c2c(ops.c2c(z, axes=(axis,), inverse=inverse), axes=tuple(others), inverse=inverse)
+            ],
+            x,
+        )
+    if _fits_a_pass(x, axis, size):
+        return one_pass(x.size // size, Lines.of(x, axis), Lines.of(x, axis), inverse)
+    if max(prime_factors(size)) <= MAX_RADIX:
+        return _in_two(x, axis, inverse)
+    return native.traced(lambda z: [_by_convolution(z, axis, inverse)], x)
 
-    def by_axes(z: pb.Tensor) -> list[pb.Tensor]:
-        for axis in axes:
-            z = ops.c2c(z, axes=(axis,), inverse=inverse)
-        return [z]
 
-    return native.traced(by_axes, x)
+def _untangled(z: pb.Tensor, axis: int, inverse: bool) -> pb.Tensor:
+    """What `steps.write_unfold` does, or `write_fold`, to all terms from the first to the middle one."""
+    half, mirror = z.shape[axis] - 1, pb.flip(z, axis).conj()
+    turns = -1j * roots(2 * half, np.arange(half + 1), pb.complex128)
+    return z + mirror + (z - mirror) * _along(turns.conj() if inverse else turns, z, axis)
 
 
 def r2c(x: Spec, *, axes: Axes) -> native.Routine | None:
     *others, axis = axes
     size = x.shape[axis]
-    if not others and size % 2 == 0:
-        return _along(_Kind.FROM_REAL, x, axis, size // 2, inverse=False)
+    if not others and size % 2 == 0 and _fits_a_pass(x, axis, size // 2):
+        source = Lines.of(x, axis)
+        return one_pass(
+            x.size // size, source, Lines(size // 2 + 1, source.after, complex_of(x.dtype)), False
+        )
 
-    def composed(signal: pb.Tensor) -> list[pb.Tensor]:
+    def composed(signal: pb.Tensor) -> pb.Tensor:
         if others:
-            return [ops.c2c(ops.r2c(signal, axes=(axis,)), axes=tuple(others), inverse=False)]
-        whole = ops.c2c(signal.astype(complex_of(x.dtype)), axes=axes, inverse=False)
-        return [whole[(slice(None),) * axis + (slice(size // 2 + 1),)]]
+            return ops.c2c(ops.r2c(signal, axes=(axis,)), axes=tuple(others), inverse=False)
+        if size % 2:
+            whole = ops.c2c(signal.astype(complex_of(x.dtype)), axes=axes, inverse=False)
+            return _span(whole, axis, size // 2 + 1)
+        pairs = _span(signal, axis, 0, None, 2) * 0.5 + _span(signal, axis, 1, None, 2) * 0.5j
+        z = ops.c2c(pairs, axes=axes, inverse=False)
+        return _untangled(pb.concat([z, _span(z, axis, 1)], axis=axis), axis, inverse=False)
 
-    return native.traced(composed, x)
+    return native.traced(lambda signal: [composed(signal)], x)
 
 
 def c2r(x: Spec, *, axes: Axes, size: int) -> native.Routine | None:
     *others, axis = axes
-    if not others and size % 2 == 0:
-        return _along(_Kind.TO_REAL, x, axis, size // 2, inverse=True)
+    if not others and size % 2 == 0 and _fits_a_pass(x, axis, size // 2):
+        source = Lines.of(x, axis)
+        return one_pass(x.size // source.length, source, Lines(size, source.after, real_of(x.dtype)), True)
 
-    def composed(half: pb.Tensor) -> list[pb.Tensor]:
+    def composed(half: pb.Tensor) -> pb.Tensor:
         if others:
-            return [ops.c2r(ops.c2c(half, axes=tuple(others), inverse=True), axes=(axis,), size=size)]
-        widths = [(0, size // 2 * (i == axis)) for i in range(x.ndim)]
-        return [ops.c2c(pb.pad(ops.weighted(half, axis, size, 2.0), widths), axes=axes, inverse=True).real]
+            return ops.c2r(ops.c2c(half, axes=tuple(others), inverse=True), axes=(axis,), size=size)
+        k = pb.reshape(pb.arange(size // 2 + 1), (-1, *(1,) * (x.ndim - axis - 1)))
+        half = pb.where((k == 0) | (2 * k == size), half.real, half)
+        if size % 2:
+            whole = _padded(ops.weighted(half, axis, size, 2.0), axis, size // 2)
+            return ops.c2c(whole, axes=axes, inverse=True).real
+        z = ops.c2c(_span(_untangled(half, axis, inverse=True), axis, size // 2), axes=axes, inverse=True)
+        return pb.reshape(pb.stack([z.real, z.imag], axis=axis + 1), ops.resized(x.shape, axis, size))
 
-    return native.traced(composed, x)
+    return native.traced(lambda half: [composed(half)], x)

@@ -37,9 +37,31 @@ def test_a_loop_stays_native(name):
     assert_close(compiled.run(xs), pb.stack([BODIES[name](pb.asarray(x)) for x in xs]))
 
 
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "float64",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("float32", "int16", "uint64", "bool")),
+    ],
+)
+def test_sorts_of_any_length_are_stable(dtype):
+    def sorts(x):
+        return [sort(x, axis=axis) for sort in (pb.sort, pb.argsort) for axis in (0, 1)]
+
+    for shape in (16, 17), (3, 70_001), (3000, 20):
+        x = np.round(3 * np.random.default_rng(0).standard_normal(shape))  # with zeros of both signs
+        x = np.where(x == 4, np.nan, x).astype(dtype) if "float" in dtype else x.astype(int).astype(dtype)
+        compiled = pb.prepare(pb.make_program(sorts, x))
+        assert "python" not in compiled.explain()
+        expected = [sort(x, axis, "stable") for sort in (np.sort, np.argsort) for axis in (0, 1)]
+        for got, want in zip(map(np.asarray, compiled.run(x)), expected, strict=True):
+            np.testing.assert_array_equal(got, want)
+            np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(want[want == 0]))
+
+
 def test_explain_names_the_op_that_forces_python():
     def f(xs):
-        return pb.scan(lambda _, x: (None, pb.sin(pb.sort(x))), None, xs)[1]
+        return pb.scan(lambda _, x: (None, pb.sin(pb.pure_callback(np.sort, x, x))), None, xs)[1]
 
-    text = pb.prepare(pb.make_program(f, np.zeros((3, 100_000)))).explain()
-    assert "python call scan, because of (python call sort)" in text
+    text = pb.prepare(pb.make_program(f, np.zeros((3, 10)))).explain()
+    assert "python call scan, because of (python call callback)" in text

@@ -139,8 +139,11 @@ def test_an_error_ends_a_native_loop():
 
 
 def test_python_steps_run_between_segments():
+    def sort(x):
+        return pb.pure_callback(np.sort, x, x)
+
     def f(x):
-        return pb.sort(x * x, axis=0)[::-1] + x, pb.scan(lambda c, y: (pb.sort(c + y), None), x[0], x)[0] * 3
+        return sort(x * x)[::-1] + x, pb.scan(lambda c, y: (sort(c + y), None), x[0], x)[0] * 3
 
     (x,) = arrays("float64", (4, 3000))
     prepared = check(lambda x: f(x)[0], x, segments=2, python=1)

@@ -1,4 +1,4 @@
-"""The CPU's own transforms of short signals."""
+"""The CPU's own transforms."""
 
 import numpy as np
 import pytest
@@ -59,7 +59,35 @@ def test_real_transforms_against_numpy(shape, axes, dtype):
     assert_close(prepared.run(x, z), expected, 8 * np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("shape", [(40, 131), (3, 8192), (40, 1)])
-def test_other_sizes_go_to_scipy(shape):
-    x = normal(*shape)(np.random.default_rng(0), np.dtype(complex))
-    assert_close(pb.prepare(pb.make_program(pb.fft.fft, x)).run(x), np.fft.fft(x))
+def check_all_four(shape, axis, dtype):
+    rng, size = np.random.default_rng(0), shape[axis]
+    x, z = normal(*shape)(rng, np.dtype(dtype)), normal(*shape)(rng, np.result_type(dtype, 1j))
+
+    def transforms(fft, x, z):
+        return fft.fft(z, axis=axis), fft.ifft(z, axis=axis), fft.rfft(x, axis=axis), fft.irfft(z, size, axis)
+
+    prepared = pb.prepare(pb.make_program(lambda x, z: transforms(pb.fft, x, z), x, z))
+    assert "python" not in prepared.explain()
+    expected = transforms(np.fft, x.astype(float), z.astype(complex))
+    assert_close(prepared.run(x, z), expected, 8 * np.finfo(dtype).eps, str(shape))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((40, 131), 1), ((2, 16384, 3), 1), ((40, 1), 1)])
+def test_long_and_prime_sizes(shape, axis):
+    check_all_four(shape, axis, "float64")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_small_size_and_some_large_ones(dtype):
+    for size in range(1, 135):
+        check_all_four((5, size), 1, dtype)
+    for size in (128, 202, 97 * 97, 2 * 3 * 5 * 7 * 11 * 13, 65537, 4 * 10007, 1 << 18):
+        check_all_four((size,), 0, dtype)
+        check_all_four((size, 2), 0, dtype)
+
+
+def test_a_signal_that_is_cut_twice(monkeypatch):
+    monkeypatch.setattr("pullback.fft.native._MAX_ROWS", 8)
+    monkeypatch.setattr("pullback.fft.native._BUFFER_BYTES", 1 << 11)
+    check_all_four((2, 3 << 10), 1, "float64")

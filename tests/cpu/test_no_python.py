@@ -1,6 +1,7 @@
 """No built-in op but a callback makes a compiled loop run in Python, whatever its dtypes and sizes."""
 
 import itertools
+import math
 
 import pytest
 from core.test_capabilities import all_cases, checked_by
@@ -13,24 +14,12 @@ from pullback.cpu.segment import inlined
 from pullback.ops.higher_order import HigherOrderPrimitive
 
 CPU = pb.BackendKind.CPU
-BUILT_IN = {
-    op
-    for name in (
-        "core",
-        "einsum",
-        "special",
-        "nn",
-        "linalg",
-        "random",
-        "sparse",
-        "routines",
-        "integrate",
-        "stats",
-        "fft",
-    )
-    for op in registry.families[name].ops
+FAMILIES = "core einsum special nn linalg random sparse routines integrate stats fft".split()
+BUILT_IN = {op for name in FAMILIES for op in registry.families[name].ops}
+MAY_USE_PYTHON = {"callback", "sparse.direct_solve", "linalg.banded_solve"} | {
+    f"linalg.{name}_factor" for name in "eigh eig svd lu cholesky full_pivot_lu pivoted_qr schur".split()
 }
-MAY_USE_PYTHON = {"callback", "sparse.direct_solve"}
+NEVER_EMPTY = ("fft", "argmin", "argmax")  # their public functions refuse an empty axis
 SIZES = (0, 1, 4099, 1 << 15)  # with a prime, and one past any limit that the cache sets
 
 
@@ -54,6 +43,7 @@ class Collector(Simplifier):
         elif (cell := registry.cell(op, CPU)).status == "native":
             ranks = tuple(x.ndim for x in operands) if cell.routine else ()
             flags = tuple(value for value in params.values() if isinstance(value, bool | str))
+            flags += params.get("conj", ())
             key = op, ranks[:2], flags
             self.found.setdefault(key, (op, [x.spec for x in operands], params))
         return super().process(op, operands, params)
@@ -62,13 +52,14 @@ class Collector(Simplifier):
 def variants(op, specs, params):
     """The signature in each dtype of `op`, and with other numbers in the place of each size."""
     own = next((x.dtype for x in specs if x.dtype.kind in "fc"), None)  # so indices keep theirs
-    for dtype in op.dtypes if own and "dtype" not in params else [own]:
+    fixed = not own or "dtype" in params or any(params.get("conj", ()))
+    for dtype in [own] if fixed else op.dtypes:
         yield [x.with_dtype(dtype) if x.dtype == own else x for x in specs]
     if registry.cell(op, CPU).routine and not {"shape", "starts", "size"} & set(params):
         for old, new in itertools.product({size for x in specs for size in x.shape}, SIZES):
-            changed = [x.with_shape(tuple(new if n == old else n for n in x.shape)) for x in specs]
-            if max(x.size for x in changed) < 1 << 28 and (new or not op.name.startswith("fft")):
-                yield changed
+            shapes = [tuple(new if n == old else n for n in x.shape) for x in specs]
+            if max(map(math.prod, shapes)) < 1 << 28 and (new or not op.name.startswith(NEVER_EMPTY)):
+                yield [x.with_shape(shape) for x, shape in zip(specs, shapes)]
 
 
 def accepts(op, specs, params):

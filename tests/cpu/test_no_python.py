@@ -14,10 +14,23 @@ from pullback.cpu.segment import inlined
 from pullback.ops.higher_order import HigherOrderPrimitive
 
 CPU = pb.BackendKind.CPU
-FAMILIES = "core einsum special nn linalg random sparse routines integrate stats fft".split()
+FAMILIES = [
+    "core",
+    "einsum",
+    "special",
+    "nn",
+    "linalg",
+    "random",
+    "sparse",
+    "routines",
+    "integrate",
+    "stats",
+    "fft",
+]
 BUILT_IN = {op for name in FAMILIES for op in registry.families[name].ops}
 MAY_USE_PYTHON = {"callback", "sparse.direct_solve", "linalg.banded_solve"} | {
-    f"linalg.{name}_factor" for name in "eigh eig svd lu cholesky full_pivot_lu pivoted_qr schur".split()
+    f"linalg.{name}_factor"
+    for name in ["eigh", "eig", "svd", "lu", "cholesky", "full_pivot_lu", "pivoted_qr", "schur"]
 }
 NEVER_EMPTY = ("fft", "argmin", "argmax")  # their public functions refuse an empty axis
 SIZES = (0, 1, 4099, 1 << 15)  # with a prime, and one past any limit that the cache sets

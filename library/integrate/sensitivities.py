@@ -7,6 +7,7 @@ stores nothing. The op remembers the `vmap`s around it, so that it counts the nu
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,14 +24,13 @@ from pullback.extend import (
     partition,
     ravel_real,
 )
-from pullback.integrate.stepping import Changes, Problem, Settings, Tensors, integrate
+from pullback.integrate.stepping import OWN, Changes, Problem, Settings, Tensors, integrate
 
 Tangents = Sequence[Tensor | None]
 
 _FEW = 12  # real numbers, up to which their Jacobian costs no more than a backward pass
 _REGISTERS = 16  # entries of the Jacobian in one pass, up to which an example of a batch fits a thread
 _GOLDEN_ANGLE = math.pi * (3 - 5**0.5)  # its multiples have no period
-_OWN = len(Problem._fields)
 
 
 class Mapping(NamedTuple):
@@ -63,6 +63,19 @@ def _disturbance(number: int, x: Tensor) -> Tensor:
     return (wave * (1 + pb.where(pb.isfinite(x), abs(x), 0))).astype(x.dtype)
 
 
+@pb.custom_jvp
+def _differentiated(*_: Tensor) -> Tensor:
+    """0, but 1 under a transform that differentiates any operand, even in a staged program."""
+    return pb.zeros(())
+
+
+_differentiated.defjvp(lambda *_: (pb.ones(()), pb.zeros(())))
+
+
+def _changes(operands: Tensors, active: Sequence[bool]) -> Callable[[Sequence[bool], list[Tensor]], Changes]:
+    return functools.partial(Changes, timed=any(active[1:OWN]), again=_differentiated(*operands) > 0)
+
+
 def _probed(
     field: pb.Program,
     settings: Settings,
@@ -74,13 +87,14 @@ def _probed(
 
     They are chosen for one change of all those operands but the times, which stands for every other change.
     """
-    probed = [a and not 0 < i < _OWN for i, a in enumerate(active)]
+    probed = [a and not 0 < i < OWN for i, a in enumerate(active)]
     probed[0] |= not any(probed)
+    changes = _changes(operands, active)
 
     def solve(*example: Tensor) -> Tensor:
         xs = pb.stop_gradient(partition(example, probed).marked)
-        changes = Changes(probed, [_disturbance(number, x)[None] for number, x in enumerate(xs)])
-        return integrate(field, settings, example, changes).ys
+        tangents = [_disturbance(number, x)[None] for number, x in enumerate(xs)]
+        return integrate(field, settings, example, changes(probed, tangents)).ys
 
     return lambda xs: _mapped(solve, mappings)(*merge(xs, active, partition(operands, active).rest))
 
@@ -93,13 +107,14 @@ def _by_jacobian(
     active: Sequence[bool],
 ) -> Callable[[Tensors], Tensor]:
     """The derivative of the states, as a linear function of the `active` operands' tangents."""
+    changes = _changes(operands, active)
 
     def jacobian(*example: Tensor) -> Tensor:
         vector, unravel = ravel_real(partition(example, active).marked)
         identity, fitting = pb.eye(vector.size, dtype=vector.dtype), _REGISTERS // max(example[0].size, 1)
         passes = -(-vector.size // fitting) if mappings and fitting > 1 else 1
-        groups = (Changes(active, pb.vmap(unravel)(rows)) for rows in pb.array_split(identity, passes))
-        parts: list[Any] = [integrate(field, settings, example, changes).responses for changes in groups]
+        groups = (changes(active, pb.vmap(unravel)(rows)) for rows in pb.array_split(identity, passes))
+        parts: list[Any] = [integrate(field, settings, example, group).responses for group in groups]
         return pb.concat(parts, axis=1)
 
     def product(responses: Tensor, *tangents: Tensor) -> Tensor:
@@ -114,7 +129,7 @@ def _by_jacobian(
 
 @flow.def_infer
 def _infer(*operands: Spec, mappings: tuple[Mapping, ...], **_: Any) -> tuple[Spec, Spec]:
-    p, batch = Problem(*_example(operands, mappings)[:_OWN]), [m.size for m in mappings[::-1]]  # type: ignore[arg-type]
+    p, batch = Problem(*_example(operands, mappings)[:OWN]), [m.size for m in mappings[::-1]]  # type: ignore[arg-type]
     return Spec((*batch, max(p.t_eval.size, 1), *p.y0.shape), p.y0.dtype), Spec(batch, pb.int64)
 
 

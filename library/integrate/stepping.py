@@ -10,14 +10,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import pullback as pb
 from pullback import Tensor
 from pullback.extend import guard_iteration, merge, partition
+from pullback.integrate.jumps import Crossing, Passage, assess, crossed, find_jump
 from pullback.integrate.methods import METHODS, Field
+from pullback.integrate.switches import Switches, switches
 
 Tensors = Sequence[Tensor]
+T = TypeVar("T")
 
 _SAFETY, _LEAST_FACTOR, _GREATEST_FACTOR = 0.9, 0.2, 10
 _LEAST_STEP = 10 * 2.0**-52  # relative to the time
@@ -26,6 +29,13 @@ _RESPONSE_FLOOR = 0.1  # of its greatest entry so far: smaller ones are controll
 _RESPONSE_ONSET = 1e-6  # of atol: a smaller response, as to the far tail of a pulse, is not followed
 _RESPONSE_STEP = 1e-7  # of the span: it forces no step below this, as it would where the field jumps
 _RESPONSE_TOL = 1e-6  # up to this, atol stands in for a smaller rtol
+_LEAST_JUMP = 1e-4  # of the tolerance: a jump that would move the state by less over the whole span is none
+_APPROACH = 0.9  # of the way to a jump, since its place is only an estimate
+_MISSED_JUMP = (
+    "the derivative of solve_ivp may be wrong, since fun is not smooth at t = {residual}, and that time "
+    "cannot be followed: several thresholds that move differently are crossed at once, or one is hidden in a "
+    "while_loop or a sort. Part the thresholds, or smooth fun"
+)
 
 
 class Problem(NamedTuple):
@@ -41,6 +51,9 @@ class Problem(NamedTuple):
     max_step: Tensor
 
 
+OWN = len(Problem._fields)  # operands
+
+
 class Settings(NamedTuple):
     method: str
     max_steps: int
@@ -51,6 +64,8 @@ class Changes(NamedTuple):
 
     active: Sequence[bool]
     tangents: list[Tensor]
+    timed: bool  # whether any time is differentiated: then even a jump at a fixed time must be found
+    again: Tensor  # whether the derivative is itself differentiated: then a kink is a jump too
 
 
 class Solution(NamedTuple):
@@ -84,6 +99,7 @@ class _State(NamedTuple):
     started: Tensor  # whether a step has been accepted
     rejected: Tensor  # whether the last was not
     undefined: Tensor  # whether that was for NaN or infinity
+    passage: Passage | None
 
 
 def _mean_square(x: Tensor, scale: Tensor) -> Tensor:
@@ -98,6 +114,10 @@ def _rms(x: Tensor, scale: Tensor) -> Tensor:
 def _worst(errors: Tensors, scale: Tensor) -> Tensor:
     """The greatest mean square."""
     return functools.reduce(pb.maximum, (_mean_square(error, scale) for error in errors))
+
+
+def _chosen(condition: Tensor, new: T, old: T) -> T:
+    return pb.tree.map(lambda a, b: pb.where(condition, a, b), new, old)  # type: ignore[no-any-return]
 
 
 def _largest(x: Tensor) -> Tensor:
@@ -135,31 +155,42 @@ class _Integrator:
     ) -> None:
         self.program, self.operands, self.changes = program, list(operands), changes
         self.method, self.max_steps = METHODS[settings.method], settings.max_steps
-        self.fixed, self.fixed_field = self.unpacked(pb.stop_gradient(self.operands))
+        self.fixed_operands = pb.stop_gradient(self.operands)
+        self.fixed, self.fixed_field = self.unpacked(self.fixed_operands)
         self.direction = pb.where(self.fixed.t1 < self.fixed.t0, -1.0, 1.0)
         self.span = abs(self.fixed.t1 - self.fixed.t0)
-        self.span_changes = changes is not None and any(changes.active[1:3])
+        self.switching = self.staged_switches(changes.again) if changes else None
+        self.time_responds = bool(self.switching or (changes and any(changes.active[1:3])))
+
+    def staged_switches(self, kinks: Tensor) -> pb.Program | None:
+        inputs = *self.operands[OWN:], self.fixed.t0, self.fixed.y0
+        program = pb.make_program(functools.partial(switches, self.program), kinks, *inputs).pruned()
+        return program if program.output_specs[0].size and self.fixed.y0.size else None
+
+    def switches(self, operands: Tensors, t: Tensor, y: Tensor) -> Switches:
+        assert self.switching and self.changes
+        return Switches(*self.switching.evaluate(self.changes.again, *operands[OWN:], t, y))
 
     def unpacked(self, operands: Tensors) -> tuple[Problem, Field]:
-        count = len(Problem._fields)
-        return Problem(*operands[:count]), lambda t, y: self.program.evaluate(*operands[count:], t, y)[0]
+        return Problem(*operands[:OWN]), lambda t, y: self.program.evaluate(*operands[OWN:], t, y)[0]
 
-    def applied(self, f: Callable[[Problem, Field, Any], Any], point: Any, responses: Any) -> tuple[Any, Any]:
-        """`f(problem, field, point)`, and its response to each of the changes."""
+    def applied(
+        self, f: Callable[[Tensors, Any], Any], point: Any, responses: Any, operands: Tensors = ()
+    ) -> tuple[Any, Any]:
+        """`f(operands, point)`, and its response to each of the changes."""
         if not self.changes:
-            return f(*self.unpacked(self.operands), point), None
-        active, tangents = self.changes
-        moving, still = partition(self.operands, active)
+            return f(self.operands, point), None
+        active, tangents = self.changes[:2]
+        moving, still = partition(operands or self.operands, active)
 
         def pushed(*directions: Any) -> Any:
-            return pb.jvp(
-                lambda xs, at: f(*self.unpacked(merge(xs, active, still)), at), (moving, point), directions
-            )
+            return pb.jvp(lambda xs, at: f(merge(xs, active, still), at), (moving, point), directions)
 
         return pb.vmap(pushed, out_axes=(None, 0))(tangents, responses)  # type: ignore[no-any-return]
 
     def start(self) -> _State:
-        def first(p: Problem, field: Field, _: None) -> _Point:
+        def first(operands: Tensors, _: None) -> _Point:
+            p, field = self.unpacked(operands)
             piece = _Piece(p.t0, pb.zeros_like(p.t0), p.y0, (pb.zeros_like(p.y0),) * self.method.degree)
             return _Point(p.t0, p.y0, field(p.t0, p.y0), piece if p.t_eval.size else None)
 
@@ -169,7 +200,8 @@ class _Integrator:
         size = pb.minimum(pb.maximum(size, 2 * _LEAST_STEP * abs(p.t0)), p.max_step)
         onset = _RESPONSE_ONSET * pb.min(p.atol, initial=1)
         peaks = responses and pb.maximum(pb.vmap(_largest)(pb.stop_gradient(responses.y)), onset)
-        return _State(point, responses, peaks, size, pb.asarray(0), no, no, no)
+        passage = Passage.none() if self.switching else None
+        return _State(point, responses, peaks, size, pb.asarray(0), no, no, no, passage)
 
     def response_error(
         self, peak: Tensor, old: Tensor, new: Tensor, errors: Tensors
@@ -179,13 +211,63 @@ class _Integrator:
         error = _worst(errors, tol * (pb.maximum(abs(old), abs(new)) + _RESPONSE_FLOOR * peak))
         return peak, pb.where(error < math.inf, error, 0)
 
+    def crossing(self, s: _State, end: _Point, wanted: Tensor) -> Crossing:
+        """What the step from `s` to `end` met, if that is `wanted`."""
+        assert self.changes and s.responses
+        (start, responses, end), (_, _, timed, again) = (
+            pb.stop_gradient((s.point, s.responses, end)),
+            self.changes,
+        )
+        fixed, switches_at = self.fixed, functools.partial(self.switches, self.fixed_operands)
+        which = crossed(switches_at(*start[:2]).sides, switches_at(*end[:2]).sides)
+        nothing = Crossing(pb.asarray(False), pb.zeros(()), Passage.none())
+
+        def levels(operands: Tensors, place: tuple[Tensor, Tensor]) -> Tensor:
+            return self.switches(operands, *place).levels
+
+        def followed(jumps: Tensor, fraction: Tensor) -> Crossing:
+            along = pb.ones_like(start.t), start.slope
+            rates = pb.jvp(functools.partial(levels, self.fixed_operands), (start[:2],), (along,))[1]
+            shifts = self.applied(levels, start[:2], responses[:2], self.fixed_operands)[1]
+            return assess(jumps, fraction, which, rates, shifts, start.t, timed | again)
+
+        def searched() -> Crossing:
+            floor = (fixed.atol + fixed.rtol * abs(start.y)) * (_LEAST_JUMP / self.span).astype(
+                fixed.rtol.dtype
+            )
+            jumps, fraction = find_jump(self.fixed_field, switches_at, start[:2], end[:2], floor)
+            return pb.cond(jumps | again, lambda: followed(jumps, fraction), lambda: nothing)  # type: ignore[no-any-return]
+
+        return pb.cond(wanted & pb.any(which), searched, lambda: nothing)  # type: ignore[no-any-return]
+
+    def passing(self, s: _State, new: _State, length: Tensor) -> _State:
+        """The state after an attempt that gave `new`, once jumps are minded."""
+        assert s.passage
+        met = self.crossing(s, new.point, ~new.rejected & (s.passage.stage == 0))
+        short = pb.maximum(
+            float(pb.finfo(s.point.y.dtype).eps) ** 0.5 * self.span,
+            100 * _LEAST_STEP * abs(pb.stop_gradient(s.point.t)),
+        )
+        begins = met.matters & (length <= short)
+        missed = pb.where(begins & ~pb.isnan(met.passage.missed), met.passage.missed, s.passage.missed)
+        passage = _chosen(begins, met.passage, s.passage.continued())._replace(missed=missed)
+        nearer = pb.maximum(length * pb.maximum(_APPROACH * met.fraction, _LEAST_FACTOR**3), short / 2)
+        retry = s._replace(size=pb.where(begins, s.size, nearer), rejected=pb.asarray(True))
+        new = new._replace(size=pb.where(s.passage.stands, s.size, new.size))
+        return _chosen(met.matters, retry, new)._replace(attempts=new.attempts, passage=passage)
+
     def attempt(self, s: _State) -> _State:
         fixed, (t, y) = self.fixed, pb.stop_gradient(s.point[:2])
         last, length = s.size >= abs(fixed.t1 - t), pb.minimum(s.size, abs(fixed.t1 - t))
+        if s.passage:
+            last, length = last & ~s.passage.stands, pb.where(s.passage.stands, 0, length)
 
-        def stepped(p: Problem, field: Field, at: _Point) -> tuple[_Point, Tensors]:
-            at = at if self.span_changes else at._replace(t=s.point.t)  # spares a response that is zero
-            h = pb.where(last, p.t1 - at.t, self.direction * s.size)
+        def stepped(operands: Tensors, at: _Point) -> tuple[_Point, Tensors]:
+            p, field = self.unpacked(operands)
+            at = at if self.time_responds else at._replace(t=s.point.t)  # spares a response that is zero
+            h = pb.where(last, p.t1 - at.t, self.direction * length)
+            if s.passage:
+                h += s.passage.slide(at.t, self.switches(operands, at.t, at.y).levels)
             new = self.method.step(field, at.t, at.y, at.slope, h)
             piece = at.piece and _Piece(at.t, h, at.y, new.powers)
             return _Point(pb.where(last, p.t1, at.t + h), new.y, new.slope, piece), new.errors
@@ -205,13 +287,11 @@ class _Integrator:
             _SAFETY * pb.exp(pb.log(error) * (-0.5 / self.method.order)), _LEAST_FACTOR, _GREATEST_FACTOR
         )
         factor = pb.where(undefined, _LEAST_FACTOR, pb.where(s.rejected, pb.minimum(factor, 1), factor))
-        point, responses, peaks = pb.tree.map(
-            lambda new, old: pb.where(accepted, new, old), (point, responses, peaks), s[:3]
-        )
+        point, responses, peaks = _chosen(accepted, (point, responses, peaks), s[:3])
         size = pb.minimum(length * factor, fixed.max_step)
-        return _State(
-            point, responses, peaks, size, s.attempts + 1, s.started | accepted, ~accepted, undefined
-        )
+        started = s.started | accepted
+        new = _State(point, responses, peaks, size, s.attempts + 1, started, ~accepted, undefined, s.passage)
+        return self.passing(s, new, length) if s.passage else new
 
     def short_of(self, s: _State, t: Tensor) -> Tensor:
         return (self.direction * (t - s.point.t) > 0) | ~s.started
@@ -228,14 +308,12 @@ class _Integrator:
     def sample(self, s: _State, times: tuple[Tensor, Tensor | None]) -> tuple[_State, Any]:
         """`times` are one of `t_eval`, and its changes."""
         s = self.advanced(s, times[0])
-        return s, self.applied(
-            lambda _, __, at: _interpolated(*at), (s.point, times[0]), (s.responses, times[1])
-        )
+        return s, self.applied(lambda _, at: _interpolated(*at), (s.point, times[0]), (s.responses, times[1]))
 
     def solution(self) -> Solution:
         p = self.unpacked(self.operands)[0]
         if p.t_eval.size:
-            moved = self.applied(lambda p, *_: p.t_eval, None, None)[1]
+            moved = self.applied(lambda operands, _: self.unpacked(operands)[0].t_eval, None, None)[1]
             times = p.t_eval, None if moved is None else moved.T
             end, results = pb.scan(pb.checkpoint(self.sample), self.start(), times)
         else:
@@ -252,6 +330,11 @@ class _Integrator:
         ]
         faults = [(failed & condition, message) for condition, message in faults]
         ys, responses = guard_iteration(results, faults, end.attempts, end.point.t)
+        if end.passage:
+            missed = end.passage.missed
+            ys, responses = guard_iteration(
+                (ys, responses), [(~pb.isnan(missed), _MISSED_JUMP)], 0, missed, RuntimeWarning
+            )
         return Solution(ys, pb.where(failed, -end.attempts, end.attempts), responses)
 
 

@@ -1,6 +1,7 @@
 """Bounded caches, and keys that tell apart values which Python calls equal."""
 
 import functools
+import marshal
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
@@ -15,6 +16,7 @@ P = ParamSpec("P")
 MAX_CACHED_BYTES = 64 << 20  # for one cache: many small programs' constants, and little beside one large one
 
 _all_ints = frozenset([int]).issuperset
+_all_plain = frozenset([int, bool, float, str]).issuperset
 
 
 class BoundedCache(dict[K, V]):
@@ -62,7 +64,7 @@ class BoundedCache(dict[K, V]):
 def held_bytes(value: object) -> int:
     """The `nbytes` of a tensor, an array or a program, or of all of those in nested tuples and lists."""
     if isinstance(value, tuple | list):
-        return sum(map(held_bytes, value))
+        return 0 if _all_plain(map(type, value)) else sum(map(held_bytes, value))
     nbytes = getattr(value, "nbytes", 0)
     return nbytes if type(nbytes) is int else 0
 
@@ -107,3 +109,20 @@ def exact_key(value: Any) -> Hashable:
         fields = (name for name, field in kind.__dataclass_fields__.items() if field.compare)
         return kind, *(exact_key(getattr(value, name)) for name in fields)
     return kind, value
+
+
+_plain_params: BoundedCache[bytes, None] = BoundedCache(8192)
+
+
+def params_key(params: dict[str, object]) -> Hashable:
+    """As `exact_key`. For numbers, strings and tuples of them, `marshal` makes one many times faster."""
+    try:
+        key = marshal.dumps(params, 2)  # later versions also record which objects are shared
+        if key not in _plain_params:
+            hash(tuple(params.values()))
+            if marshal.loads(key) != params:  # it writes a NumPy scalar as bare bytes
+                return exact_key(params)
+            _plain_params.put(key, None)
+    except (ValueError, TypeError):
+        return exact_key(params)
+    return key

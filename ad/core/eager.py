@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import marshal
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from pullback.core.caching import BoundedCache, exact_key, held_bytes
+from pullback.core.caching import BoundedCache, held_bytes, params_key as params_key
 from pullback.core.devices import common_engine, resolve
 from pullback.core.engine import Apply, Engine, Resize, Signature
 from pullback.core.primitive import AnyOp, Params
@@ -33,21 +32,6 @@ _HOT_CALLS = 32  # of a decomposition; its program costs about as much to make a
 plans: BoundedCache[Hashable, Plan] = BoundedCache(16384)
 _compiled: BoundedCache[Hashable, Plan] = BoundedCache(256)  # these hold whole programs
 _resizers: BoundedCache[Hashable, Resize | None] = BoundedCache(4096)
-_plain_params: BoundedCache[bytes, None] = BoundedCache(8192)
-
-
-def params_key(params: Params) -> Hashable:
-    """As `exact_key`. For numbers, strings and tuples of them, `marshal` makes one many times faster."""
-    try:
-        key = marshal.dumps(params, 2)  # later versions also record which objects are shared
-        if key not in _plain_params:
-            hash(tuple(params.values()))
-            if marshal.loads(key) != params:  # it writes a NumPy scalar as bare bytes
-                return exact_key(params)
-            _plain_params.put(key, None)
-    except (ValueError, TypeError):
-        return exact_key(params)
-    return key
 
 
 def plan_for(op: AnyOp, operands: Sequence[Tensor], params: Params, name: Hashable = None) -> Plan:

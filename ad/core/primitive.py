@@ -44,6 +44,7 @@ class Op(Generic[R]):
     starts_form = False  # its form rule runs even if no operand has a form
     postpones_jvp = False  # forward mode runs its jvp rule only if something reads the tangent
     stackable = False  # the compiler may run independent calls on equal shapes as one, by the batching rule
+    groupable = False  # and those on unequal shapes side by side: in one launch, or as tasks for threads
     repeatable = False  # every call must give the same bits, so no program that holds it changes how it runs
 
     def __init__(
@@ -182,6 +183,10 @@ class Op(Generic[R]):
     def has_effects(self, params: Params) -> bool:
         """Whether it does more than give results, so that it must run once, and in its turn."""
         return False
+
+    def is_mergeable(self, params: Params) -> bool:
+        """Whether equal calls may be one. A vjp rule need not be linear, as one that clips is not."""
+        return not (self.compiled or self.vjp_rule or self.has_effects(params))
 
     def builtin_cell(self, backend: BackendKind) -> Cell:
         """What the op's own declaration says of `backend`, before its family adds to it."""

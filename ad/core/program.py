@@ -137,7 +137,7 @@ class Program:
     def nbytes(self) -> int:
         """The size of the constants that it keeps alive, with those of the programs in it."""
         own = sum(var.spec.nbytes for var in self.constants)
-        return own + sum(held_bytes(tuple(equation.params.values())) for equation in self.equations)
+        return own + held_bytes([tuple(e.params.values()) for e in self.equations if e.params])
 
     @cached_property
     def has_effects(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from pullback.core.caching import BoundedCache, exact_key, held_bytes
+from pullback.core.caching import BoundedCache, held_bytes, params_key
 from pullback.core.failure import user_line
 from pullback.core.primitive import AnyOp, Params
 from pullback.core.program import Atom, Equation, Literal, Program, Var
@@ -39,45 +39,48 @@ class Staged(Tracer):
 
 
 class StagingTrace(Trace):
-    """Records every op of its thread while it is innermost, even one on concrete tensors."""
+    """Records every op of its thread while it is innermost, even one on concrete tensors.
+
+    An op that is repeated on the same operands is recorded once.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.engine = state.engine
         self.equations: list[Equation] = []
         self._outside: dict[int, tuple[Var, Tensor]] = {}
+        self._literals: dict[Hashable, Literal] = {}
+        self._recorded: dict[Hashable, tuple[Var, ...]] = {}
 
     def atom(self, tensor: Tensor) -> Atom:
         """How the program refers to `tensor`."""
-        if isinstance(tensor, Staged) and tensor._trace is self:
+        if tensor._trace is self and isinstance(tensor, Staged):
             return tensor.variable
-        tensor._trace.check_open()
         if is_literal(tensor):
-            return Literal(tensor.data, tensor.spec)
+            literal = Literal(tensor.data, tensor.spec)
+            return self._literals.setdefault(literal.key, literal)
+        tensor._trace.check_open()
         key = id(tensor if isinstance(tensor, Tracer) else tensor.data)
         if key in self._outside and self._outside[key][0].spec is not tensor.spec:
             key = id(tensor)  # a reshape shares its storage
         return self._outside.setdefault(key, (Var(tensor.spec), tensor))[0]
 
     def infer(self, op: AnyOp, operands: Sequence[Tensor], params: Params) -> tuple[Spec, ...]:
-        specs = [x.spec for x in operands]
-        key = (op, exact_key(params), *specs)
-        try:
-            results = _inferred.get(key)
-        except TypeError as error:
-            raise op.unhashable(error) from None
-        if results is None:
-            results = op.infer(specs, params)
-            if not op.compiled:  # the key would keep its programs alive
-                _inferred.put(key, results, held_bytes(tuple(params.values())))
-        return results
+        return _infer(op, operands, params, params_key(params) if params else None)
 
     def process(self, op: AnyOp, operands: Sequence[Tensor], params: Params) -> Any:
         self.check_open()
-        results = self.infer(op, operands, params)
-        equation = Equation(op, tuple(map(self.atom, operands)), tuple(map(Var, results)), params)
-        self.equations.append(equation)
-        return op.pack([Staged(self, var) for var in equation.outputs])
+        name, inputs = params_key(params) if params else None, tuple(map(self.atom, operands))
+        try:
+            outputs = self._recorded.get((op, name, inputs))
+        except TypeError as error:
+            raise op.unhashable(error) from None
+        if outputs is None:
+            outputs = tuple(map(Var, _infer(op, operands, params, name)))
+            self.equations.append(Equation(op, inputs, outputs, params))
+            if op.is_mergeable(params):
+                self._recorded[op, name, inputs] = outputs
+        return tuple([Staged(self, var) for var in outputs]) if op.multiple else Staged(self, outputs[0])
 
     def record(
         self, f: Callable[..., Sequence[Tensor]], likes: Sequence[Spec | Tensor]
@@ -88,6 +91,7 @@ class StagingTrace(Trace):
             tracer.weak = isinstance(like, Tensor) and like.weak
         with self, setting("trace", self):
             outputs = [self.atom(tensor) for tensor in f(*inputs)]
+        self._recorded.clear()
         constants, captured = {}, {}
         for var, tensor in self._outside.values():
             if tensor.engine is None and not isinstance(tensor, Tracer):
@@ -96,6 +100,21 @@ class StagingTrace(Trace):
                 captured[var] = tensor
         variables = [*captured, *(tracer.variable for tracer in inputs)]
         return Program(variables, constants, self.equations, outputs).pruned(), list(captured.values())
+
+
+def _infer(op: AnyOp, operands: Sequence[Tensor], params: Params, name: Hashable) -> tuple[Spec, ...]:
+    """`name` is the key of `params`."""
+    specs = [x.spec for x in operands]
+    key = (op, name, *specs)
+    try:
+        results = _inferred.get(key)
+    except TypeError as error:
+        raise op.unhashable(error) from None
+    if results is None:
+        results = op.infer(specs, params)
+        if not op.compiled:  # the key would keep its programs alive
+            _inferred.put(key, results, 0 if type(name) is bytes else held_bytes(tuple(params.values())))
+    return results
 
 
 def stage(f: Callable[..., Sequence[Tensor]], likes: Sequence[Spec | Tensor]) -> tuple[Program, list[Tensor]]:

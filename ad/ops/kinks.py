@@ -38,14 +38,15 @@ class Watch(NamedTuple):
     x: Tensor
     at: Tensor
     flat: bool = False  # whether a direction may move the root although the tangent of `x` is zero
+    unseen: bool = False  # whether `x` may yet prove to have an origin, when a program is run on it
 
 
 def watched(y: Tensor, watches: Sequence[Watch]) -> Tensor:
-    for x, at, flat in watches:
+    for x, at, flat, unseen in watches:
         if x.derivative_order and x.size and at.size:
             shape = broadcast_shapes("kinked", x.shape, at.shape)
             at = views.reshaped(at, (1,) * (len(shape) - at.ndim) + at.shape)
-            y = kink(y, views.broadcasted(x, shape), at, flat=flat)
+            y = kink(y, views.broadcasted(x, shape), at, flat=flat, unseen=unseen)
     return y
 
 
@@ -92,12 +93,12 @@ def _kink_batch(batched: Sequence[bool], *operands: Tensor, **params: bool) -> T
 
 
 def _pushed(
-    dy: Tensor | None, dx: Tensor | None, y: Tensor, x: Tensor, at: Tensor, flat: bool = False
+    dy: Tensor | None, dx: Tensor | None, y: Tensor, x: Tensor, at: Tensor, flat: bool
 ) -> Tensor | None:
     return dy if dx is None else push(views.zeros(y.spec) if dy is None else dy, dx, x, at, flat=flat)
 
 
-kink.def_jvp(lambda t, result, y, x, at, **params: _pushed(t[0], t[1], y, x, at, **params))
+kink.def_jvp(lambda t, result, y, x, at, flat=False, **_: _pushed(t[0], t[1], y, x, at, flat))
 
 
 @push.def_transpose(range(2))

@@ -28,7 +28,7 @@ from pullback.ops.kinks import Watch, is_zero, kink, watched
 from pullback.ops.reduce import reduce_sum, sum_to_shape
 
 _MAX_DEPTH = 48  # ops that a trail goes back, and so keeps the operands of alive
-_MAX_STEPS = 96  # tensors that one search visits; each may add a mask and a kink to the program
+_MAX_STEPS = 64  # tensors that one search visits; each may add a mask and a kink to the program
 _NEAR = 4  # ops that a search goes back if it only looks for visible squares
 
 _SCALINGS = scalar.multiply, scalar.zmul
@@ -37,8 +37,8 @@ _EXTREMA = scalar.maximum, scalar.minimum
 _LOGARITHMS = scalar.log, scalar.log2, scalar.log10, scalar.acos, scalar.acosh  # they are 0 at 1
 # Linear ops that add up some of their operands' elements. The first ones may leave zeros that nothing moves.
 _FILLS = assemble.concatenate, assemble.unslice, assemble.update_slice, gather.scatter_add, gather.scatter_set
-_PICKS = views.reshape, views.transpose, views.broadcast, views.slice_, gather.gather
-_SUMS = frozenset([*_FILLS, *_PICKS, reduce_sum, cumulative_sum])
+_REARRANGING = views.reshape, views.transpose, reduce_sum  # their transposes take a mask as it is
+_SUMS = frozenset([*_FILLS, *_REARRANGING, views.broadcast, views.slice_, gather.gather, cumulative_sum])
 _STARTS = frozenset([scalar.square, scalar.where, contract_op, *_SCALINGS, *_EXTREMA, *_FILLS])
 _SHIFTS = frozenset([scalar.add, scalar.subtract])
 _RECORDED = frozenset([*scalar.PUBLIC, scalar.cast, *_QUOTIENTS, *_STARTS, *_SUMS])
@@ -75,11 +75,14 @@ def recorded(op: Primitive, *operands: Tensor, **params: object) -> Tensor | Non
     # A difference of two is where most zeros come from, and no trail tells whether they move together.
     if op is scalar.subtract and moving == 2:
         return None
-    if depth < 0 and not _starts_trail(op, operands):
+    is_square = _may_be_square(op, operands, params)
+    if op is contract_op:  # a product of matrices is followed only to the squares that it weighs
+        if not (is_square or any(map(_is_product, operands))):
+            return None
+    elif depth < 0 and not _starts_trail(op, operands):
         return None
     y = op.dispatch(*operands, **params)
     if y.form is None and y.derivative_order > 1:
-        is_square = _may_be_square(op, operands)
         if is_square and depth >= _MAX_DEPTH // 2:  # it must leave room for the sum, up to the root
             operands, depth = tuple(x.with_form(None) if x.form else x for x in operands), 0
         if depth < _MAX_DEPTH:
@@ -93,11 +96,19 @@ def _starts_trail(op: AnyOp, operands: Sequence[Tensor]) -> bool:
     return op in _STARTS or op in _LOGARITHMS
 
 
-def _may_be_square(op: AnyOp, operands: Sequence[Tensor | Atom]) -> bool:
-    if op is scalar.multiply or op is contract_op:
-        a, b = operands
-        return a.spec.size == b.spec.size and isinstance(a, Tracer | Var) and isinstance(b, Tracer | Var)
-    return op is scalar.square
+def _is_product(x: Tensor) -> bool:
+    return type(x.form) is Origin and x.form.squared and x.form.op in (scalar.square, *_SCALINGS)
+
+
+def _may_be_square(op: AnyOp, operands: Sequence[Tensor | Atom], params: Params) -> bool:
+    if op is not scalar.multiply and op is not contract_op:
+        return op is scalar.square
+    a, b = operands
+    if a.spec.size != b.spec.size or not (isinstance(a, Tracer | Var) and isinstance(b, Tracer | Var)):
+        return False
+    terms = zip(params.get("labels", ((), ())), operands)
+    left, right = ({label for label, size in zip(term, x.spec.shape) if size > 1} for term, x in terms)
+    return left == right
 
 
 for _op in _RECORDED:
@@ -111,15 +122,15 @@ for _op in _RECORDED:
 @per_program
 def _gives_squares(program: Program) -> bool:
     squared: set[Atom] = set()
-    for op, inputs, outputs, _ in program.equations:
-        if _may_be_square(op, inputs) or (op in _RECORDED and not squared.isdisjoint(inputs)):
+    for op, inputs, outputs, params in program.equations:
+        if _may_be_square(op, inputs, params) or (op in _RECORDED and not squared.isdisjoint(inputs)):
             squared.update(outputs)
     return not squared.isdisjoint(program.outputs)
 
 
 @per_program
 def _has_unexplained_root(program: Program) -> bool:
-    return any(op is kink and params["flat"] for op, _, _, params in program.equations)
+    return any(op is kink and params.get("unseen") for op, _, _, params in program.equations)
 
 
 @call.def_form
@@ -145,9 +156,9 @@ call.starts_form = True
 
 
 @kink.def_form
-def _kink(y: Tensor, x: Tensor, at: Tensor, *, flat: bool) -> Tensor | None:
+def _kink(y: Tensor, x: Tensor, at: Tensor, *, flat: bool = False, unseen: bool = False) -> Tensor | None:
     """A root that was traced in `jit` or `vmap` learns here how its operand was made outside."""
-    return watched(y, watches(x, at)) if flat and type(x.form) is Origin and x.form.squared else None
+    return watched(y, watches(x, at)) if unseen and type(x.form) is Origin and x.form.squared else None
 
 
 # The search
@@ -184,7 +195,8 @@ def _search(start: _Lead) -> list[Watch]:
             for step in _back(origin, lead):
                 (found if isinstance(step, Watch) else queue).append(step)  # type: ignore[arg-type]
         elif reach is None:
-            found.append(Watch(x.with_form(None) if origin else x, at, flat=True))
+            unseen = origin is None and steps < _NEAR
+            found.append(Watch(x.with_form(None) if origin else x, at, flat=True, unseen=unseen))
     return found
 
 
@@ -202,11 +214,11 @@ def _back(origin: Origin, lead: _Lead) -> Iterator[_Lead | Watch]:
     elif reach and (op in _LOGARITHMS or (op in _SHIFTS and any(map(is_literal, operands)))):
         # As in `1 - cos(x)`, a constant has cancelled, and the rest may be at its peak.
         yield from (_Lead(x, at & ~is_zero(x), None) for x in operands if x.derivative_order)
-    else:
+    elif reach is None or any(map(_shows_more, operands)):
         for x, mask in _sources(origin, y, at):
             if reach is None:
                 yield _Lead(x, mask, None)
-            elif type(x.form) is Origin and x.form.op:
+            elif _shows_more(x):
                 yield _Lead(x, mask & is_zero(x), nearer)
 
 
@@ -214,12 +226,16 @@ def _sources(origin: Origin, y: Tensor, at: Tensor) -> Iterator[tuple[Tensor, Te
     """Each moving operand, and where `y` depends on it."""
     op, operands, params = origin[:3]
     assert op is not None
+    if op in _REARRANGING:
+        (x,) = operands
+        yield x, op.transpose_rules[0](_in_shape_of(y, at), x.spec, **params) if at.ndim else at
+        return
     if op in _SUMS:
-        ((linear, rule),) = op.transpose_rules.items()
+        ((linear, rule),), ones = op.transpose_rules.items(), _in_shape_of(y, at).astype(y.dtype)
         if isinstance(linear, int):
-            counts = [rule(_in_shape_of(y, at).astype(y.dtype), operands[0].spec, *operands[1:], **params)]
+            counts = [rule(ones, operands[0].spec, *operands[1:], **params)]
         else:
-            counts = rule(_in_shape_of(y, at).astype(y.dtype), *operands, **params)
+            counts = rule(ones, *operands, **params)
         yield from ((x, ~is_zero(count)) for x, count in zip(operands, counts) if _moves(x))
         return
     for i, x in enumerate(operands):
@@ -244,9 +260,19 @@ def _factors(a: Tensor, b: Tensor, at: Tensor, reach: int | None) -> Iterator[_L
     if a.derivative_order and b.derivative_order:
         both = at & is_zero(a) if a is b else at & is_zero(a) & is_zero(b)
         yield from (Watch(a, both), _Lead(a, both, _NEAR if reach is None else reach))
-    for x, other in [(a, b)] if a is b else [(a, b), (b, a)]:
-        if x.derivative_order and (reach is None or (type(x.form) is Origin and a is not b)):
+    if a is b:
+        if reach is None:  # a square that is not 0 has been cancelled
+            yield Watch(a.with_form(None) if a.form else a, at & ~is_zero(a), flat=True)
+        return
+    for x, other in (a, b), (b, a):
+        if x.derivative_order and (reach is None or _shows_more(x)):
             yield _Lead(x, at if is_literal(other) and other.data else at & ~is_zero(other), reach)
+
+
+def _shows_more(x: Tensor) -> bool:
+    """Whether a search for visible squares may find any behind `x`."""
+    origin = x.form
+    return type(origin) is Origin and (origin.squared or origin.op in _SHIFTS or origin.op in _LOGARITHMS)
 
 
 def _terms(origin: Origin, at: Tensor, reach: int | None) -> Iterator[_Lead | Watch]:
@@ -258,13 +284,14 @@ def _terms(origin: Origin, at: Tensor, reach: int | None) -> Iterator[_Lead | Wa
         pair = (a.spec, others.astype(b.dtype)) if side == 0 else (others.astype(a.dtype), b.spec)
         return ~is_zero(contract_op.transpose_rules[side](at.astype(a.dtype), *pair, **params))
 
-    if reach is not None and not _may_be_square(contract_op, (a, b)):
+    if reach is not None and not _may_be_square(contract_op, (a, b), params):
         return
     if a.derivative_order and b.derivative_order:
         yield Watch(a, met(0, is_zero(b)) & is_zero(a))
     for side, (x, other) in enumerate([(a, b), (b, a)]):
         if x.derivative_order and reach is None:
-            yield _Lead(x, met(side, ~is_zero(other)), None)
+            mask = met(side, ~is_zero(other))
+            yield _Lead(x, mask, None) if _is_product(x) else Watch(x, mask, flat=True)
 
 
 def _in_shape_of(y: Tensor, at: Tensor) -> Tensor:

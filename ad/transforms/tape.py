@@ -14,6 +14,7 @@ from pullback.core.dtypes import is_float
 from pullback.core.eager import EAGER, is_eager, params_key, plan_for, plans
 from pullback.core.locks import ForkSafeLock
 from pullback.core.primitive import AnyOp, Params
+from pullback.core.staging import Staged, is_literal
 from pullback.core.state import State, state
 from pullback.core.tensor import Tensor, Trace, Tracer
 from pullback.errors import DTypeError, ShapeError
@@ -174,6 +175,15 @@ def diverting(*diversions: Diversion) -> Iterator[None]:
         _diversions.open = outer
 
 
+def _identity(x: Tensor) -> Hashable:
+    """Equal for tensors that are sure to have equal values and derivatives."""
+    if type(x) is Taped:
+        return x.node
+    if type(x) is Staged:
+        return x.variable
+    return (x.spec, x.data.tobytes()) if is_literal(x) else id(x)
+
+
 class _Plan(NamedTuple):
     """How an op is computed and taped. It is kept with the eager plans, so that it goes when they do."""
 
@@ -182,6 +192,15 @@ class _Plan(NamedTuple):
 
 
 class Tape(boundary.Transform):
+    def __init__(self) -> None:
+        super().__init__()
+        # The ops taped under staging. The operands keep alive what the key holds the ids of.
+        self._staged: dict[Hashable, tuple[Any, Sequence[Tensor]]] = {}
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        self._staged.clear()
+
     def input(self, primal: Tensor) -> Taped:
         return Taped(self, primal, Node(None, None, ()))
 
@@ -197,6 +216,8 @@ class Tape(boundary.Transform):
         return state.trace is EAGER and not idle and not _diversions.open
 
     def process(self, op: AnyOp, operands: Sequence[Any], params: Params) -> Any:
+        if state.trace is not EAGER and not (op.multiple or _diversions.open) and op.is_mergeable(params):
+            return self._once(op, operands, params)
         key: list[Hashable] = [op, params_key(params) if params else None, state.engine]
         primals, parents = [], []
         for x in operands:
@@ -215,6 +236,17 @@ class Tape(boundary.Transform):
             return result
         primals.append(result)
         return Taped(self, result, Node(pull, save(primals), tuple(parents)))
+
+    def _once(self, op: AnyOp, operands: Sequence[Any], params: Params) -> Any:
+        """Under staging, an op that is repeated on the same operands is pulled back only once."""
+        key = (op, params_key(params) if params else None, state.trace, *map(_identity, operands))
+        if key not in self._staged:
+            primals = [x.primal if x._trace is self else x for x in operands]
+            parents = [x.node for x in operands if x._trace is self]
+            self._staged[key] = self._planning(op, operands, params, primals, parents, None), operands
+            return self._staged[key][0]
+        y = self._staged[key][0]
+        return Taped(self, y.primal, y.node) if y._trace is self else y
 
     def _planning(
         self,

@@ -119,3 +119,14 @@ def test_a_zero_that_is_held_there_is_quiet(first_alone, device):
 def test_a_direction_that_leaves_an_argument_at_zero_is_quiet(device):
     slope = pb.grad(lambda x: pb.sum(pb.sqrt(2 * x[::-1])))
     assert_close(pb.jvp(slope, (pb.asarray([0.0, 0.5]),), (pb.asarray([0.0, 1]),))[1], np.array([0, -1.0]))
+
+
+def test_running_a_program_again_adds_no_kinks():
+    def normalized(x):
+        for _ in range(6):
+            x = x / pb.sum(pb.sin(x) ** 2) ** 0.5
+        return pb.sum(x)
+
+    program = pb.make_program(pb.grad(normalized), np.ones(3))
+    again = pb.make_program(program.evaluate, np.ones(3))
+    assert len(again.equations) <= len(program.equations) < 500

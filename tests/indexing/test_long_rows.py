@@ -1,4 +1,4 @@
-"""Sizes at which CUDA changes algorithm: the radix sort, scans in one pass, masks, and sums of sorted rows."""
+"""Sizes at which CUDA changes algorithm: the radix sort, scans in one pass, masks, and sums of rows."""
 
 import numpy as np
 import pytest

@@ -85,7 +85,7 @@ def checked(case, device):
     """The contestants, compiled and warm. Raises if one disagrees with PyTorch."""
     found, want = contestants(case, device), None
     for name, (call, wait) in found.items():
-        for _ in range(5 if name in OURS else 1):  # until what is hot is compiled, and graphs replay
+        for _ in range(14 if name in OURS else 1):  # until what is hot is compiled, and graphs replay
             wait(out := call())
         parts = list(out) if isinstance(out, tuple) else leaves(out)
         want = want or parts

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pullback.arrays.axes import as_axis, as_shape
+from pullback.arrays.fusing import fusing
 from pullback.arrays.indexing import flat_or_along
 from pullback.arrays.promotion import ArrayLike, accumulating, operand, promote
 from pullback.core import dtypes as dt
@@ -63,6 +64,7 @@ def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: dt.DTypeLike = None
     return _running(cumulative.cumulative_prod, x, axis, dtype, None)
 
 
+@fusing()
 def diff(
     x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
 ) -> Tensor:

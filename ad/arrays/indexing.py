@@ -9,6 +9,7 @@ import numpy as np
 
 from pullback.arrays.axes import as_axis
 from pullback.arrays.creation import ones_like
+from pullback.arrays.fusing import fusing
 from pullback.arrays.promotion import (
     ArrayLike,
     beside,
@@ -35,7 +36,7 @@ from pullback.core.state import state
 from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError, DTypeError, IndexingError, ShapeError
 from pullback.ops import gather, scalar, views
-from pullback.ops.assemble import concatenate, span, update_slice
+from pullback.ops.assemble import concatenate, coordinate, span, update_slice
 from pullback.ops.elementwise import Elementwise
 
 __all__ = ["take", "take_along_axis"]
@@ -53,6 +54,17 @@ def getitem(x: Tensor, index: Any) -> Tensor:
             x if shape[0] == 1 else views.slice_(x, shape=(1, *rest), starts=starts, steps=(1,) * len(shape))
         )
         return views.reshape(row, shape=rest)
+    return _indexed(x, index) if _has_tensor(index) else _read(Selection("indexing", x, index))
+
+
+def _has_tensor(index: Any) -> bool:
+    return isinstance(index, Tensor) or (
+        type(index) is tuple and any(isinstance(part, Tensor) for part in index)
+    )
+
+
+@fusing()
+def _indexed(x: Tensor, index: Any) -> Tensor:
     return _read(Selection("indexing", x, index))
 
 
@@ -163,24 +175,38 @@ class At:
         values: ArrayLike,
         options: Options,
     ) -> Tensor:
-        x, selection = self._x, Selection(name, self._x, self._index, _mode(name, options))
-        unique = options.get("unique_indices", False) and selection.mode == "raise"
-        with following([x, values, *(pick.indices for pick in selection.picks)]):
-            values = in_dtype_of(name, x, values, truncating=merge is None)
-            if not selection.picks:
-                values = _fitted(name, values, selection.shape)
-                part = (
-                    merge(selection.view(), values) if merge else views.broadcasted(values, selection.shape)
-                )
-            elif _is_constant_under_mask(selection, values):
-                part = _masked(selection, merge, values)
-            else:
-                part = _scattered(selection, scatter, merge, values, bool(unique))
-            part = views.reshaped(part, [selection.shape[axis] for axis in selection.order])
-            part = views.transposed(part, [selection.order.index(axis) for axis in range(part.ndim)])
-            part = views.reshaped(part, selection.counts)
-            done = selection.whole and (merge or selection.picks)  # `part` came from `x`, and is all of it
-            return part if done else update_slice(x, part, **selection.window)
+        update = _updated_by_tensors if _has_tensor(self._index) else _updated
+        return update(self._x, self._index, name, scatter, merge, values, options)
+
+
+def _updated(
+    x: Tensor,
+    index: Any,
+    name: str,
+    scatter: gather.Scatter,
+    merge: Elementwise | None,
+    values: ArrayLike,
+    options: Options,
+) -> Tensor:
+    selection = Selection(name, x, index, _mode(name, options))
+    unique = options.get("unique_indices", False) and selection.mode == "raise"
+    with following([x, values, *(pick.indices for pick in selection.picks)]):
+        values = in_dtype_of(name, x, values, truncating=merge is None)
+        if not selection.picks:
+            values = _fitted(name, values, selection.shape)
+            part = merge(selection.view(), values) if merge else views.broadcasted(values, selection.shape)
+        elif _is_constant_under_mask(selection, values):
+            part = _masked(selection, merge, values)
+        else:
+            part = _scattered(selection, scatter, merge, values, bool(unique))
+        part = views.reshaped(part, [selection.shape[axis] for axis in selection.order])
+        part = views.transposed(part, [selection.order.index(axis) for axis in range(part.ndim)])
+        part = views.reshaped(part, selection.counts)
+        done = selection.whole and (merge or selection.picks)  # `part` came from `x`, and is all of it
+        return part if done else update_slice(x, part, **selection.window)
+
+
+_updated_by_tensors = fusing()(_updated)
 
 
 def in_dtype_of(name: str, x: Tensor, values: ArrayLike, *, truncating: bool) -> Tensor:
@@ -227,11 +253,16 @@ def _scattered(
     shape = (*selection.before, *flat.shape, *selection.after)
     values = _fitted(selection.name, values, shape)
     length, skips = table.shape[1], selection.mode == "skip" and bool(checks)
+    # Guarding the values copies them. Where they outnumber the table, the sum that they spoil is guarded.
+    guards_sum = (
+        merge is scalar.add and dt.is_inexact(values.dtype) and values.size > table.size and not skips
+    )
     for check in checks:
         if skips:  # into a spare row
             flat = scalar.where.lifted(check.bad, length, flat)
         else:  # the gradient in `x` reads the index and not the values, and must fail as well
-            flat, values = check.apply(flat), check.apply(values, len(selection.after))
+            flat = check.apply(flat)
+            values = values if guards_sum else check.apply(values, len(selection.after))
     table = concatenate(table, span(table, 1, 0, 1), axis=1) if skips else table
     updates = views.reshaped(views.broadcasted(values, shape), (table.shape[0], flat.size, table.shape[2]))
     index, unique = views.reshaped(flat, (1, flat.size, 1)), unique or distinct
@@ -240,7 +271,10 @@ def _scattered(
             gather.scatter_set,
             merge(gather.gather(table, index, axis=1, unique=True), updates),
         )
-    return span(scatter(index, table, updates, axis=1, unique=unique), 1, 0, length)
+    result = span(scatter(index, table, updates, axis=1, unique=unique), 1, 0, length)
+    for check in checks if guards_sum else ():
+        result = check.overall(coordinate(result.shape, 1) == 0).apply(result)  # where a bad index writes
+    return result
 
 
 def flat_or_along(name: str, x: ArrayLike, axis: int | None) -> tuple[Tensor, int]:
@@ -249,6 +283,7 @@ def flat_or_along(name: str, x: ArrayLike, axis: int | None) -> tuple[Tensor, in
     return (views.reshaped(x, (x.size,)), 0) if axis is None else (x, as_axis(name, axis, x.ndim))
 
 
+@fusing()
 def take(
     x: ArrayLike,
     /,
@@ -280,6 +315,7 @@ def take(
         return _read(Selection("take", x, along, "fill" if fills else None), fill_value)
 
 
+@fusing()
 def take_along_axis(
     x: ArrayLike,
     /,

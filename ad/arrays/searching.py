@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from pullback.arrays.axes import Axes, as_axes, as_shape
+from pullback.arrays.fusing import fusing
 from pullback.arrays.indexing import flat_or_along, take
 from pullback.arrays.promotion import ArrayLike, beside, convert, operand, promote
 from pullback.arrays.selection import as_tensor, positions_of
@@ -43,6 +44,7 @@ def argmin(x: ArrayLike, /, axis: int | None = None, *, keepdims: bool = False) 
     return _extreme(sort.argmin, x, axis, keepdims)
 
 
+@fusing()
 def count_nonzero(x: ArrayLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """How many elements over `axis` are not zero."""
     ones = convert(convert(operand(x), dt.bool_), dt.int64)

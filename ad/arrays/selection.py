@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pullback.arrays.fusing import fusing
 from pullback.arrays.promotion import convert, unplaced
 from pullback.core import dtypes as dt
 from pullback.core.devices import common_engine, resolve
@@ -19,7 +20,7 @@ from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError, DTypeError, IndexingError, ShapeError, TracerError
 from pullback.ops import scalar, views
 from pullback.ops.guard import guard
-from pullback.ops.reduce import reduce_sum
+from pullback.ops.reduce import reduce_max, reduce_sum
 from pullback.ops.sort import true_positions
 
 Indices = Tensor | dt.Array  # an array is known on the host, where it is checked at once
@@ -72,6 +73,11 @@ def known(x: Tensor, use: str) -> Tensor:
         ) from None
 
 
+@fusing()
+def _count(mask: Tensor) -> Tensor:
+    return reduce_sum(convert(mask, dt.int64), axes=(0,), keepdims=False)
+
+
 def positions_of(mask: Indices, use: str) -> Indices:
     """The flat positions of the nonzero elements of `mask`. This waits for the device."""
     if not isinstance(mask, Tensor):
@@ -79,7 +85,7 @@ def positions_of(mask: Indices, use: str) -> Indices:
     mask = known(mask, use)
     with setting("trace", EAGER):  # a mask that jit only captures has its values now
         mask = views.reshaped(convert(mask, dt.bool_), (mask.size,))
-        count = int(reduce_sum(convert(mask, dt.int64), axes=(0,), keepdims=False))
+        count = int(_count(mask))
         return true_positions(mask, count=count)
 
 
@@ -94,6 +100,13 @@ class Check(NamedTuple):
         """Guard `values`, whose last `trailing` axes come after those of the indices."""
         shape = (*self.bad.shape, *(1,) * trailing) if self.bad.ndim else ()
         return guard(values, views.reshaped(self.bad, shape), self.failure, views.reshaped(self.given, shape))
+
+    def overall(self, places: Tensor) -> Check:
+        """A check that fails at `places` if any index is bad, and names one of those."""
+        axes = tuple(range(self.bad.ndim))
+        named = scalar.where(self.bad, self.given, views.literal(np.iinfo(np.int64).min, dt.int64))
+        bad, given = (reduce_max(x, axes=axes, keepdims=False) for x in (self.bad, named))
+        return Check(bad & places, views.broadcasted(given, places.shape), self.failure)
 
 
 def out_of_range(name: str, axis: int, size: int) -> Failure:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pullback.arrays.fusing import fusing
 from pullback.arrays.indexing import flat_or_along
 from pullback.arrays.promotion import ArrayLike
 from pullback.core import dtypes as dt
@@ -37,6 +38,7 @@ def _order(x: Tensor, axis: int) -> Tensor:
     return order
 
 
+@fusing()
 def argsort(
     x: ArrayLike,
     /,
@@ -55,6 +57,7 @@ def argsort(
     return _order(x, axis)
 
 
+@fusing()
 def sort(
     x: ArrayLike,
     /,

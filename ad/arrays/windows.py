@@ -10,6 +10,7 @@ import numpy as np
 
 from pullback.arrays import moments, reductions
 from pullback.arrays.axes import Axes, as_axes, as_shape
+from pullback.arrays.fusing import fusing
 from pullback.arrays.indexing import in_dtype_of
 from pullback.arrays.padding import pad, pairs_per_axis
 from pullback.arrays.promotion import ArrayLike, convert, operand
@@ -148,6 +149,7 @@ def _identity(reducer: str, dtype: dt.DType) -> Any:
     return reducer == "min" if dtype is dt.bool_ else -math.inf if reducer == "max" else math.inf
 
 
+@fusing(derivatives=True)
 def reduce_window(
     x: ArrayLike,
     reducer: Literal["sum", "mean", "prod", "max", "min"],

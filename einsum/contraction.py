@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import pullback as pb
 from pullback.einsum.notation import Network, Term
-from pullback.einsum.paths import Pairs, result_labels
+from pullback.einsum.paths import result_labels
+from pullback.einsum.search import Pairs
 from pullback.extend import contract
 
 

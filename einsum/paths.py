@@ -8,14 +8,15 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from pullback.einsum.notation import Network
+from pullback.einsum.search import Pairs, annealed, by_elimination
 from pullback.errors import ArgumentError
 
-# Operands are 0 to n - 1, and the result of step i is n + i. NumPy's paths instead give positions in a
-# list, from which each step removes its operands and to which it appends its result.
-Pairs = tuple[tuple[int, int], ...]
-
 _CROWD = 48  # a greedy search pairs up all the tensors that share a label, which is quadratic
-_COSTLY, _WRITE = 1e8, 64  # in multiplications: a path that is worth a longer search, and storing an element
+_COSTLY, _WRITE = 1e8, 24  # in multiplications: a path that is worth a longer search, and storing an element
+_EXHAUSTIVE = 4  # operands, up to which opt_einsum tries every path
+_MOVE = 20_000  # multiplications that take a CPU about as long as trying one rotation
+_MAX_MOVES, _MAX_SWEEPS = 60_000, 1000  # a tenth of a second; and as many as a small tree gains from
+_ELIMINATIONS, _MOVES_PER_LABEL = 12, 50  # the most that are tried, and what each costs
 # How to rank a step, by the sizes of its result and its two tensors. No one of them suits every network.
 _GREEDY_COSTS: list[Callable[..., int]] = [
     lambda result, a, b, *_: result,
@@ -84,7 +85,7 @@ def _strategy(name: str) -> Any:
 
 
 def _default_path(network: Network) -> Pairs:
-    """opt_einsum's choice by the number of operands or, if that is costly, the best of a few greedy ones."""
+    """opt_einsum's choice by the number of operands or, if that is costly, the best of several, annealed."""
     counts = Counter(label for term in network.terms for label in set(term))
     crowded = [label for label, count in counts.items() if count > _CROWD]  # searched as if they were kept
     problem = symbolic(network._replace(output=(*network.output, *crowded)))
@@ -95,9 +96,21 @@ def _default_path(network: Network) -> Pairs:
         return sum(network.size({*labels[i], *labels[j]}) for i, j in pairs) + _WRITE * written
 
     found = [_pairs(network, _strategy("auto")(*problem))]
-    if work(found[0]) > _COSTLY:
-        found += [_pairs(network, _strategy("greedy")(*problem, cost_fn=cost)) for cost in _GREEDY_COSTS]
-    return min(found, key=work)
+    if work(found[0]) <= _COSTLY:
+        return found[0]
+    found += [_pairs(network, _strategy("greedy")(*problem, cost_fn=cost)) for cost in _GREEDY_COSTS]
+    if len(network.terms) <= _EXHAUSTIVE:
+        return min(found, key=work)
+
+    def moves(pairs: Pairs) -> int:
+        """The search takes about as long as the contraction would, at most."""
+        return min(work(pairs) // _MOVE, _MAX_MOVES)
+
+    best, terms = min(found, key=work), result_labels(network, ())
+    trials = min(_ELIMINATIONS, moves(best) // (_MOVES_PER_LABEL * len(network.sizes)))
+    best = min([best, *(by_elimination(network, terms, seed) for seed in range(trials))], key=work)
+    sweeps = min(moves(best) // len(best), _MAX_SWEEPS)
+    return annealed(network, best, result_labels(network, best), sweeps, _WRITE)
 
 
 def _pairs(network: Network, path: Sequence[Sequence[int]]) -> Pairs:
@@ -150,7 +163,7 @@ def result_labels(network: Network, pairs: Sequence[tuple[int, int]]) -> list[tu
 
 
 def positions(pairs: Pairs) -> list[tuple[int, ...]]:
-    """The pairs as a NumPy path."""
+    """The pairs as a NumPy path, whose steps remove their operands from a list and append their result."""
     live, path = list(range(len(pairs) + 1)), list[tuple[int, ...]]()
     for number, pair in enumerate(pairs, len(live)):
         path.append(tuple(sorted(map(live.index, pair))))

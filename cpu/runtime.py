@@ -51,19 +51,22 @@ class Header(NamedTuple):
 # The first words of the status array. A run stops once the two have a bit in common.
 REPORTED, FATAL = range(2)
 WATCH = -1  # before its arguments, a kernel finds the address of the `Watch`
+_HEADER, _SLOTS = len(Watch), len(Watch) + 1  # of the program that is running, after the `Watch`
 # Where NumPy's array struct has its data and its flags, in words after the object's header.
 _DATA, _FLAGS = 0, 6
 _DENSE = 0x101  # C-contiguous and aligned
 
 
 def _interpret() -> Builder:
-    b = Builder("interpret", 3)
+    """`interpret(header, slots, thread, start, stop)` runs those words. Without Python's `thread` it is deaf."""
+    b = Builder("interpret", 5)
     header, slots, saved = b.parameters[0].pointer(int64), b.parameters[1].pointer(int64), b.parameters[2]
-    words, _, most = (header[i] for i in range(len(Header._fields)))
+    start, stop, most = b.parameters[3], b.parameters[4], header[Header._fields.index("operands")]
     code, status = header + len(Header._fields), slots[1].pointer(int64)
     operands = b.array(int64, most + (MAX_ARGUMENTS + 1))
-    position, blas_threads, set_blas_threads = b.variable(0), b.variable(1), b.variable(0)
-    watch = b.array(int64, len(Watch))
+    position, blas_threads, set_blas_threads = b.variable(start), b.variable(1), b.variable(0)
+    watch = b.array(int64, len(Watch) + 2)
+    watch[_HEADER], watch[_SLOTS] = header.address, slots.address
     watch[Watch.SECOND], watch[Watch.THREAD], watch[Watch.RAISED] = b.call("time", 0), saved, 0
 
     def restore_blas() -> None:
@@ -72,7 +75,7 @@ def _interpret() -> Builder:
             blas_threads.value = 1
 
     with b.repeat() as proceed:
-        proceed((position.value < words) & ((status[REPORTED] & status[FATAL] | watch[Watch.RAISED]) == 0))
+        proceed((position.value < stop) & ((status[REPORTED] & status[FATAL] | watch[Watch.RAISED]) == 0))
         instruction = code + position.value
         opcode, count = instruction[0], instruction[1]
         with b.loop(0, count) as i:
@@ -134,7 +137,7 @@ def _enter() -> Builder:
     own = (b.array(uint8, STACK_BYTES + 64).address + 63) & -64
     slots[2] = (arrays[2] == arrays[1]).select(own, slots[2])
     saved = b.call("PyEval_SaveThread")
-    raised = b.call("interpret", code, slots.address, saved)
+    raised = b.call("interpret", code, slots.address, saved, 0, code.pointer(int64)[0])
     b.call("PyEval_RestoreThread", saved)
     with b.when(raised == 0):
         b.finish(b.call("PyBool_FromLong", 1))
@@ -190,8 +193,17 @@ def _each() -> Builder:
     return b
 
 
+def _stretch() -> Builder:
+    """A kernel whose tasks are stretches of the program that launches it. It takes their bounds."""
+    b = Builder("stretch", 3)
+    given, task = b.parameters[0].pointer(int64), b.parameters[1]
+    bounds, running = given[0].pointer(int64), given[WATCH].pointer(int64)
+    b.call("interpret", running[_HEADER], running[_SLOTS], 0, bounds[task], bounds[task + 1])
+    return b
+
+
 def source() -> str:
-    return module(*threads.functions(), _interpret(), _enter(), _call(), _each())
+    return module(*threads.functions(), _interpret(), _enter(), _call(), _each(), _stretch())
 
 
 class _MethodDef(ctypes.Structure):
@@ -211,9 +223,9 @@ class Runtime:
     """
 
     def __init__(self) -> None:
-        library = Library(source(), ("enter", "call", "each"))
+        library = Library(source(), ("enter", "call", "each", "stretch"))
         library.pin()
-        self.each = library.addresses["each"]
+        self.each, self.stretch = library.addresses["each"], library.addresses["stretch"]
         # A built-in function (METH_FASTCALL) is called in a twentieth of the time that ctypes takes.
         self._methods = {
             name: _MethodDef(name.encode(), library.addresses[name], 0x80, None) for name in ("enter", "call")

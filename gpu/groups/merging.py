@@ -1,0 +1,146 @@
+"""Many launches of one kernel as one launch, which reads their grids and arguments from a table.
+
+The kernel's source is compiled as a function, which sees the `blockIdx` and `gridDim` of its own launch. The
+table never changes, so a graph can replay it: addresses are arguments of the merged launch, and the table
+holds only their numbers and the offsets from them. Nothing here needs a device.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from pullback.core.dtypes import Array
+from pullback.gpu.kernels.launch import Launch, cuda_source
+
+_PRELUDE = cuda_source(__file__, "merged.cuh")
+_CAPACITIES = 64, 496  # addresses. More than fit the 4 KB of a kernel's parameters take another launch
+MAX_ADDRESSES = _CAPACITIES[-1] - 1  # the first is 0, for the words that are no address
+
+# While launches are planned, an address is a tag, the number of a buffer, and an offset.
+_TAG, _TAG_SHIFT, _SLOT_SHIFT = 0xA5D7, 48, 32
+_ZERO_OFFSET = 1 << 31  # so that one may point before its buffer
+_MASK = (1 << 64) - 1
+
+# How the merged kernel reads an argument at `words + {0}`, by the type that Python holds it in.
+_INTEGER, _FLOAT = "pb::i64(words[{0}])", "pb::bitcast<double>(words[{0}])"
+_COMPLEX, _BYTES = "*reinterpret_cast<pb::complex128*>(words + {0})", "pb_merged::Bytes{{words + {0}}}"
+
+
+def stand_in(slot: int) -> int:
+    """What stands for the address of buffer number `slot`. Offsets of up to 2 GB may be added to it."""
+    return _TAG << _TAG_SHIFT | slot << _SLOT_SHIFT | _ZERO_OFFSET
+
+
+class Row(NamedTuple):
+    """A launch, with its grid and its arguments as words. `reads` has the C++ expression of each argument."""
+
+    launch: Launch
+    words: bytes
+    reads: tuple[str, ...]
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for the launches that can be merged."""
+        return self.launch.source, self.launch.name, self.launch.block, self.reads, len(self.words)
+
+    @property
+    def slots(self) -> set[int]:
+        """The buffers that it names."""
+        words = memoryview(self.words).cast("Q")[1:]
+        return {word >> _SLOT_SHIFT & 0xFFFF for word in words if word >> _TAG_SHIFT == _TAG}
+
+
+def as_row(launch: Launch) -> Row:
+    """For a launch whose arguments are all given: numbers, stand-ins, and arrays or bytes for structs."""
+    words, reads = bytearray(struct.pack("=IHH", *launch.dimensions()[:3])), []
+    for arg in launch.args:
+        if isinstance(arg, int | np.integer | np.bool_):
+            read, data = _INTEGER, struct.pack("=Q", int(arg) & _MASK)
+        elif isinstance(arg, float | np.floating):
+            read, data = _FLOAT, struct.pack("=d", arg)
+        elif isinstance(arg, complex | np.complexfloating):
+            read, data = _COMPLEX, struct.pack("=dd", arg.real, arg.imag)
+        else:
+            read, data = _BYTES, memoryview(arg).tobytes()
+        words += bytes(-len(words) % (16 if len(data) > 8 else 8))
+        reads.append(read.format(len(words) // 8))
+        words += data
+    return Row(launch, bytes(words + bytes(-len(words) % 8)), tuple(reads))
+
+
+@lru_cache(256)
+def _source(source: str, name: str, reads: tuple[str, ...], words: int, threads: int) -> str:
+    functions = re.sub(r"__launch_bounds__\((?:[^()]|\([^()]*\))*\)", "", source)
+    functions = re.sub(r"const __grid_constant__ ([\w:]+(?:<[^()]*?>)?) (\w+)", r"const \1& \2", functions)
+    return f"""{_PRELUDE}{functions.replace("__global__", "__forceinline__")}
+#line 1 "merged"
+template <int SLOTS> __global__ void __launch_bounds__({threads})
+merged(const __grid_constant__ pb::Array<pb::u64, SLOTS> addresses, const pb_merged::Block* blocks,
+       const pb_merged::Word* rows) {{
+  __shared__ alignas(16) pb::u64 words[{words}];
+  pb_merged::enter<{words}>(words, addresses, blocks, rows);
+  pb_merged::Caller<decltype(&{name})>::call<&{name}>({", ".join(reads)});
+}}
+"""
+
+
+class Merged(NamedTuple):
+    """A launch that takes `addresses(buffers)`, the address of `table`, and that plus `rows_at`."""
+
+    launch: Launch
+    table: Array
+    rows_at: int
+    addresses: Callable[[Sequence[int]], bytes]
+
+
+def merged(rows: Sequence[Row]) -> Merged:
+    """One launch for rows of one kind, which name at most `MAX_ADDRESSES` buffers."""
+    first = rows[0].launch
+    words = np.frombuffer(b"".join([row.words for row in rows]), np.uint64).reshape(len(rows), -1)
+    is_address = words >> _TAG_SHIFT == _TAG
+    is_address[:, 0] = False
+    used, numbers = np.unique(words[is_address] >> _SLOT_SHIFT & 0xFFFF, return_inverse=True)
+    table = np.stack([words, np.zeros_like(words)], axis=-1)
+    table[is_address, 0] = (words[is_address] & 0xFFFFFFFF) - np.uint64(_ZERO_OFFSET)
+    table[is_address, 1] = numbers + 1
+
+    grids = np.array([struct.unpack_from("=IHH", row.words) for row in rows], np.int64)
+    counts = grids.prod(axis=1)
+    owner = np.repeat(np.arange(len(rows)), counts)
+    place, (wide, high, _) = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner], grids[owner].T
+    blocks = np.stack([owner, place % wide, place // wide % high, place // wide // high], -1).astype(np.uint32)
+
+    capacity, slots = next(size for size in _CAPACITIES if size > len(used)), used.tolist()
+    pack = struct.Struct(f"=8x{len(slots)}Q{8 * (capacity - 1 - len(slots))}x").pack
+    source = _source(first.source, first.name, rows[0].reads, words.shape[1], math.prod(first.dimensions()[3:]))
+    shared = max(row.launch.shared for row in rows)
+    return Merged(
+        Launch(source, f"merged<{capacity}>", len(owner), first.block, (..., ..., ...), shared),
+        np.frombuffer(blocks.tobytes() + table.tobytes(), np.uint8),
+        blocks.nbytes,
+        lambda buffers: pack(*map(buffers.__getitem__, slots)),
+    )
+
+
+def batches(jobs: Sequence[Sequence[Row]]) -> Iterator[list[int]]:
+    """The numbers of the jobs, in sets whose first rows merge, and their second rows, and so on."""
+    alike: dict[Hashable, list[int]] = {}
+    for number, rows in enumerate(jobs):
+        alike.setdefault(tuple(row.kind for row in rows), []).append(number)
+    for numbers in alike.values():
+        batch, named = list[int](), set[int]()
+        for number in numbers:
+            slots = set().union(*(row.slots for row in jobs[number]))
+            if batch and len(named) + len(slots - named) > MAX_ADDRESSES:
+                yield batch
+                batch, named = [], set()
+            batch.append(number)
+            named |= slots
+        yield batch

@@ -54,7 +54,16 @@ def _row(piece: Piece, itemsize: int) -> list[int]:
         inner = [size, *steps, *inner]
     starts = piece.source_start * itemsize, piece.target_start * itemsize
     planes = math.prod(loop.size for loop in loops)
-    return [piece.source, *starts, *inner, *piece.flips, piece.adds_zero, planes, len(loops), *walk_table(loops)]
+    return [
+        piece.source,
+        *starts,
+        *inner,
+        *piece.flips,
+        piece.adds_zero,
+        planes,
+        len(loops),
+        *walk_table(loops),
+    ]
 
 
 def _write_kernel(b: Builder, given: Pointer, task: Value, _: Value, dtype: DType) -> None:
@@ -89,7 +98,9 @@ def _write_kernel(b: Builder, given: Pointer, task: Value, _: Value, dtype: DTyp
                 with b.loop(0, whole, lanes) as j:
                     move(source + j * real.itemsize, target + j * real.itemsize, lanes)
                 with b.when(whole < length):
-                    move(source + whole * real.itemsize, target + whole * real.itemsize, lanes, length - whole)
+                    move(
+                        source + whole * real.itemsize, target + whole * real.itemsize, lanes, length - whole
+                    )
             with b.when(~dense), b.loop(0, row.rows, once=True) as i:
                 source, target = plane[0] + i * row.source_row_step, plane[1] + i * row.target_row_step
                 with b.loop(0, row.columns, once=True) as j:

@@ -52,7 +52,9 @@ def routine(*_: Spec, members: Members) -> Routine | None:
         first += 1
     if thread_count() == 1 or sum(costs[first + 1 :]) < _LEAST_CYCLES / 2:
         first = len(costs)
-    offsets = [0] * first + list(itertools.accumulate((aligned(r.scratch) for r in routines[first:]), initial=0))
+    offsets = [0] * first + list(
+        itertools.accumulate((aligned(r.scratch) for r in routines[first:]), initial=0)
+    )
 
     def emit(code: Assembler, *addresses: Address) -> None:
         places = members.places(addresses)
@@ -61,7 +63,9 @@ def routine(*_: Spec, members: Members) -> Routine | None:
             return code.constant(atom.value) if isinstance(atom, Literal) else places[atom]
 
         tasks = [
-            partial(its.emit, code, *map(place, (*equation.inputs, *equation.outputs)), addresses[-1] + offset)
+            partial(
+                its.emit, code, *map(place, (*equation.inputs, *equation.outputs)), addresses[-1] + offset
+            )
             for equation, its, offset in zip(equations, routines, offsets)
         ]
         for task in tasks[:first]:

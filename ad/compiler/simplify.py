@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from pullback.core.caching import exact_key
 from pullback.core.eager import EAGER
 from pullback.core.engine import BackendKind
 from pullback.core.primitive import AnyOp, Params
-from pullback.core.program import Atom, Literal, Program
+from pullback.core.program import Atom, Equation, Literal, Program
 from pullback.core.registry import registry
 from pullback.core.staging import Staged, StagingTrace, is_literal
 from pullback.core.state import setting
@@ -95,9 +96,15 @@ def constant(x: Tensor) -> Any:
 
 def simplify(program: Program, backend: BackendKind | None = None) -> Program:
     """An equal program with less work in it. It is for running, and may differentiate differently."""
+    evaluate = partial(program.evaluate, apply=_as_it_is)
     with setting("engine", None):
-        simplified, captured = Simplifier(backend).record(program.evaluate, program.input_specs)
+        simplified, captured = Simplifier(backend).record(evaluate, program.input_specs)
     return trim_scans(_without_barriers(simplified.closed_over(captured)))
+
+
+def _as_it_is(equation: Equation, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Form rules serve derivatives, and have had their turn when the program was traced."""
+    return equation.op.unpack(equation.op.dispatch(*operands, **equation.params))
 
 
 def _without_barriers(program: Program) -> Program:

@@ -43,7 +43,9 @@ def product_launch(a: Spec, b: Spec, places: tuple[int, ...], *, labels: Labels,
     if (tiles := count * down * along) > _MAX_TILES or k > _MAX_TERMS:
         return None
     origins = [Digit(along, (0, 0, 0), 1), Digit(down, (0, 0, 0), along), *whole(batch)]
-    types, walk = pack_walk([origins, *map(whole, (rows, columns, inner))], max(a.size, b.size, count * m * n))
+    types, walk = pack_walk(
+        [origins, *map(whole, (rows, columns, inner))], max(a.size, b.size, count * m * n)
+    )
     down_rows = not columns or bool(rows and rows[0].strides[2] < columns[0].strides[2])
     sizes = m, n, k, 4 * ceil_div(k, 4 * _WARPS), tiles, count * m * n
     return Launch(
@@ -62,4 +64,6 @@ def _merged_launches(name: str) -> list[Launch]:
     dtype, places = as_dtype(name), tuple(map(stand_in, range(3)))
     matrix, piece = Spec((9, 9), dtype), Piece(0, (9, 9), 0, (1, 9), 0, (9, 1))
     product = product_launch(matrix, matrix, places, labels=((0, 1), (1, 2), (0, 2)), conj=(False, False))
-    return [merged([as_row(one)] * 2).launch for one in (copy_launch(piece, dtype, *places[:2]), product) if one]
+    return [
+        merged([as_row(one)] * 2).launch for one in (copy_launch(piece, dtype, *places[:2]), product) if one
+    ]

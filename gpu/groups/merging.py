@@ -115,11 +115,15 @@ def merged(rows: Sequence[Row]) -> Merged:
     counts = grids.prod(axis=1)
     owner = np.repeat(np.arange(len(rows)), counts)
     place, (wide, high, _) = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner], grids[owner].T
-    blocks = np.stack([owner, place % wide, place // wide % high, place // wide // high], -1).astype(np.uint32)
+    blocks = np.stack([owner, place % wide, place // wide % high, place // wide // high], -1).astype(
+        np.uint32
+    )
 
     capacity, slots = next(size for size in _CAPACITIES if size > len(used)), used.tolist()
     pack = struct.Struct(f"=8x{len(slots)}Q{8 * (capacity - 1 - len(slots))}x").pack
-    source = _source(first.source, first.name, rows[0].reads, words.shape[1], math.prod(first.dimensions()[3:]))
+    source = _source(
+        first.source, first.name, rows[0].reads, words.shape[1], math.prod(first.dimensions()[3:])
+    )
     shared = max(row.launch.shared for row in rows)
     return Merged(
         Launch(source, f"merged<{capacity}>", len(owner), first.block, (..., ..., ...), shared),

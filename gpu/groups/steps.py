@@ -41,7 +41,9 @@ class Recorder:
     def bind(self, launch: Launch, ignored: int = 0) -> Callable[..., None]:
         def record(*args: object) -> None:
             given = iter(args)
-            self.launches.append(launch._replace(args=tuple(next(given) if a is ... else a for a in launch.args)))
+            self.launches.append(
+                launch._replace(args=tuple(next(given) if a is ... else a for a in launch.args))
+            )
 
         return record
 
@@ -74,7 +76,9 @@ class Layout:
     """
 
     def __init__(self, engine: CudaEngine, members: Members) -> None:
-        self.slots: dict[Atom, int] = dict(members.places(range(len(members.operands) + len(members.results))))
+        self.slots: dict[Atom, int] = dict(
+            members.places(range(len(members.operands) + len(members.results)))
+        )
         self.scratch_slot, self.scratch = len(self.slots), 0
         self.literals: list[Literal] = []
         self.scratches: dict[Atom, int] = {}  # the offset of each member's, by its first result
@@ -144,7 +148,9 @@ def _steps(engine: CudaEngine, layout: Layout, owner: object) -> list[Step]:
     """Independent steps, each of which takes all the buffers. `owner` lives as long as they do."""
 
     def row(launch: Launch) -> Row:
-        return as_row(launch._replace(args=tuple(engine.launcher._resolve(arg, owner) for arg in launch.args)))
+        return as_row(
+            launch._replace(args=tuple(engine.launcher._resolve(arg, owner) for arg in launch.args))
+        )
 
     steps, alone, jobs = [], list(layout.alone), [list(map(row, job.launches)) for job in layout.jobs]
     for batch in batches(jobs):

@@ -50,7 +50,9 @@ class _Agenda:
         numbers: dict[Hashable, int | None] = {None: None}  # a region takes long to hash
         kinds = (_kind(e) if movable else None for e, movable in zip(equations, self.movable))
         self.kinds = [numbers.setdefault(kind, len(numbers)) for kind in kinds]
-        self.nbytes = [0 if e.op is views.reshape else sum(y.spec.nbytes for y in e.outputs) for e in equations]
+        self.nbytes = [
+            0 if e.op is views.reshape else sum(y.spec.nbytes for y in e.outputs) for e in equations
+        ]
 
         maker = {var: step for step, e in enumerate(equations) for var in e.outputs}
         needs = [{maker[x] for x in e.inputs if x in maker} for e in equations]  # type: ignore[index]

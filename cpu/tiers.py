@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import gc
 import math
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,19 @@ _FLOPS = 8  # multiply-adds of a matrix op that count as one element
 _HOT = 1 << 22
 _TURNS = 32  # taken for a loop whose count is not known
 _LONG = 1000  # equations
+
+# Set while a repeatable eager op is planned, so that its loops and branches stay as they start.
+_interpreting = contextvars.ContextVar("interpreting", default=False)
+
+
+def _must_repeat(program: Program) -> bool:
+    """Whether it holds an op whose digits must not change, as they would if it were compiled later."""
+    return any(
+        op.repeatable
+        or (op is replay and _must_repeat(params["program"]))
+        or (isinstance(op, HigherOrderPrimitive) and any(map(_must_repeat, op.programs(params))))
+        for op, _, _, params in program.equations
+    )
 
 
 def _work(program: Program, overhead: int) -> int:
@@ -107,6 +121,8 @@ class Tiered(Executable):
 def executable(program: Program) -> Executable:
     """What runs a whole program."""
     mode = compile_mode()
+    if mode == "auto":
+        mode = "never" if _interpreting.get() else "always" if _must_repeat(program) else mode
     with _uncollected(program):
         program = schedule(program, TARGET, fusing=False)
     return Interpreter(program) if mode == "never" else Tiered(program, mode == "always")
@@ -114,7 +130,8 @@ def executable(program: Program) -> Executable:
 
 def eager_step(program: Program) -> Step:
     """What runs one eager op. A pullback that fuses is many NumPy calls, so it may be compiled."""
-    derivative = program.equations[0].op is replay
+    derivative, planning = program.equations[0].op is replay, contextvars.copy_context()
+    planning.run(_interpreting.set, _must_repeat(program))
     program = schedule(program, TARGET, fusing=False)
     if (
         derivative
@@ -123,4 +140,4 @@ def eager_step(program: Program) -> Step:
         and compile_mode() != "never"
     ):
         return Tiered(program).run
-    return Interpreter(program).fastest()
+    return planning.run(Interpreter, program).fastest()

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from pullback.arrays.axes import Axes, as_axes, as_axis, as_shape, as_size
+from pullback.arrays.fusing import fusing
 from pullback.arrays.parts import magnitude
 from pullback.arrays.promotion import ArrayLike, beside, inexact, operand, promote, real_float
 from pullback.arrays.tangents import divide_tangent, multiply_tangent
@@ -95,6 +96,7 @@ __all__ = [
     "divide_tangent",
     "elementwise",
     "following",
+    "fusing",
     "gmres_cycle",
     "guard",
     "guard_iteration",

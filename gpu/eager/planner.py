@@ -10,18 +10,17 @@ from pullback.core import dtypes as dt
 from pullback.core.eager import is_eager
 from pullback.core.engine import Apply, Resize, Signature
 from pullback.core.primitive import AnyOp
-from pullback.core.program import Atom, Literal
-from pullback.core.spec import Spec, dense_strides, shared_shape, spec_of
+from pullback.core.spec import Shape, Spec, dense_strides, spec_of
 from pullback.core.tensor import Tensor
 from pullback.gpu.device import CudaDevice
+from pullback.gpu.eager.generic import Flattened
 from pullback.gpu.eager.kernels import (
     CAPACITIES,
-    Generic,
     capacity_for,
-    generic_kernels,
     move_launch,
 )
 from pullback.gpu.eager.masks import Masks
+from pullback.gpu.eager.reductions import FUNCTORS, along_axes
 from pullback.gpu.eager.transposes import product, transposer, untransposed
 from pullback.gpu.eager.windows import (
     RANK,
@@ -34,19 +33,14 @@ from pullback.gpu.eager.windows import (
     window_of,
 )
 from pullback.gpu.pool import Buffer
-from pullback.gpu.step import scratch_layout
-from pullback.ops import reduce, views
+from pullback.ops import views
 from pullback.ops.contract import contract_op
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.gather import gather
 from pullback.ops.guard import guard_op
 from pullback.ops.sort import true_positions
 
-Run = Callable[[Sequence[Tensor], int, int], Buffer]  # of the operands, their size, and the result's bytes
-
 _MAX_TRANSPOSED = 1 << 14  # elements; above it, a kernel that moves tiles gains more than it costs
-_TOTALS = reduce.reduce_sum, reduce.reduce_max, reduce.reduce_min
-_OVER_A_VECTOR = {"axes": (0,), "keepdims": False}
 
 
 class EagerPlanner:
@@ -128,9 +122,7 @@ class EagerPlanner:
             x.dense = self._engine.pool.allocate(spec.nbytes)
             self._engine.copy(x.dense.ptr, buffer.ptr + offset, spec.nbytes)
         else:
-            sizes, steps = ([spec.size], [1]) if strides is None else merged(spec.shape, strides)
-            spare = RANK - len(sizes)
-            layout = *([1] * spare + sizes)[1:], *[0] * spare, *steps
+            layout = _window_layout(spec.shape, strides) if strides else _window_layout((spec.size,), (1,))
             x.dense = self._move("copy_window", spec, spec.size, [buffer.ptr + offset], layout)
         x.window = None
 
@@ -177,65 +169,32 @@ class EagerPlanner:
             taken = gather(table, index, axis=0, unique=True)
         return views.reshaped(taken, (len(taken), *rest))
 
-    # Generated kernels
+    # Ops for any size
 
     def any_size(self, signature: Signature) -> Resize | None:
-        op, operands, (result,), params, scalars = signature
-        is_total = op in _TOTALS and len(params["axes"]) == operands[0].ndim
-        if not (is_total or (isinstance(op, Elementwise) and op is not guard_op)):
+        op = signature.op
+        if op in FUNCTORS and len(signature.params["axes"]) < signature.operands[0].ndim:
+            return along_axes(self._engine, signature)
+        if op in FUNCTORS or (isinstance(op, Elementwise) and op is not guard_op):
+            return Flattened(self._engine, signature, self._stretched).resize
+        return None
+
+    def _stretched(self, x: Spec, shape: Shape) -> Callable[[Tensor], Tensor] | None:
+        """What copies a tensor of spec `x`, broadcast to `shape`."""
+        spec, spare = spec_of(shape, x.dtype), len(shape) - x.ndim
+        strides = [0] * spare + [step * (size > 1) for size, step in zip(x.shape, dense_strides(x.shape))]
+        if not (layout := _window_layout(shape, strides)):
             return None
-        # Which of the operands, and of the result, have as many elements as the op runs over.
-        full = [i not in scalars and (x.ndim > 0 or not result.ndim) for i, x in enumerate(operands)]
-        typed = [*zip(operands, full), (result, not is_total)]
-        engine, runs = self._engine, dict[int, Run | None]()
+        return lambda x: self._moved("copy_window", spec, spec.size, [x], *layout)
 
-        def run_for(capacity: int) -> Run | None:
-            *vectors, flat = (Spec((capacity,) * is_full, x.dtype) for x, is_full in typed)
-            widest = Signature(op, tuple(vectors), (flat,), _OVER_A_VECTOR if is_total else params, scalars)
-            generic = generic_kernels(widest, capacity, engine.multiprocessors, engine.info.float64_rate)
-            return runs.setdefault(capacity, generic and engine.guarded(self._bound)(generic, scalars))
 
-        def resize(specs: Sequence[Spec]) -> Apply | None:
-            shape = shared_shape(specs)
-            if shape is None or not 0 < (size := math.prod(shape)) <= CAPACITIES[-1]:
-                return None
-            capacity = capacity_for(size)
-            if not (run := runs[capacity] if capacity in runs else run_for(capacity)):
-                return None
-            spec = result if is_total else spec_of(shape, result.dtype)
-            return lambda *operands: Tensor(run(operands, size, spec.nbytes), spec, engine)
-
-        return resize
-
-    def _bound(self, generic: Generic, scalars: frozenset[int]) -> Run:
-        engine, pool, (first, partials, second) = self._engine, self._engine.pool, generic.kernels
-        readers = [_reader(atom, generic.inputs, scalars) for atom in generic.reads]
-        launch, finish = engine.bind(first), second and engine.bind(second)
-        offsets, scratch = scratch_layout(*(p.rows * p.columns * p.dtype.itemsize for p in partials))
-
-        def run(operands: Sequence[Tensor], size: int, nbytes: int) -> Buffer:
-            arguments, result = [read(operands) for read in readers], pool.allocate(nbytes)
-            if not finish:
-                launch(*arguments, result.ptr, size)
-                return result
-            workspace = pool.workspace(scratch)
-            sums = [workspace.ptr + offset for offset in offsets]
-            launch(*arguments, result.ptr, *sums, size)
-            finish(*[place for partial in sums for place in (result.ptr, partial)])
-            return result
-
-        return engine.guarded(run)
+def _window_layout(shape: Shape, strides: Sequence[int]) -> Sequence[int]:
+    """The arguments of `copy_window`, or none if it has too few axes."""
+    sizes, steps = merged(shape, strides)
+    spare = RANK - len(sizes)
+    return [] if spare < 0 else [*([1] * spare + sizes)[1:], *[0] * spare, *steps]
 
 
 def _is_tiled(spec: Spec, strides: tuple[int, ...]) -> bool:
     """Whether a transpose is left to the kernel that moves tiles."""
     return spec.size > _MAX_TRANSPOSED or not can_copy(spec, strides)
-
-
-def _reader(atom: Atom, inputs: Sequence[Atom], scalars: frozenset[int]) -> Callable[[Sequence[Tensor]], Any]:
-    """What gives a kernel's argument: a literal or a host scalar by value, and the rest by address."""
-    if isinstance(atom, Literal):
-        value = atom.value[()]
-        return lambda operands: value
-    i = inputs.index(atom)
-    return (lambda operands: operands[i].data) if i in scalars else lambda operands: address(operands[i])

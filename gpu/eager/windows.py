@@ -81,6 +81,7 @@ def basic_index(x: Tensor, index: Any, copier: Copier) -> Tensor | None:
     """
     buffer, offset, strides = window_of(x)
     shape, dtype = x.spec.shape, x.spec.dtype
+    window: Window
     if strides is None and x.spec.size and shape:  # whole rows are the common case
         length = shape[0]
         row_bytes = x.spec.nbytes // length
@@ -92,6 +93,13 @@ def basic_index(x: Tensor, index: Any, copier: Copier) -> Tensor | None:
             if step == 1 and start < stop:
                 window = buffer, offset + start * row_bytes, None
                 return Pending(window, spec_of((stop - start, *shape[1:]), dtype), x, copier)
+        elif type(index) is tuple and len(index) == 2 == len(shape):  # and then a block of a matrix
+            rows, columns = index
+            if type(rows) is slice is type(columns) and x.spec.size <= CAPACITIES[-1]:
+                (top, bottom, down), (left, right, across) = rows.indices(length), columns.indices(shape[1])
+                if down == 1 == across and top + 1 < bottom and 0 < right - left < shape[1]:
+                    window = buffer, offset + top * row_bytes + left * dtype.itemsize, (shape[1], 1)
+                    return Pending(window, spec_of((bottom - top, right - left), dtype), x, copier)
     parts, strides = index if type(index) is tuple else (index,), strides or _dense_strides(shape)
     axis, sizes, steps = 0, list[int](), list[int]()
     for part in parts:

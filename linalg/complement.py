@@ -15,6 +15,7 @@ order, involves the vectors that were cut off or the gaps between their values. 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -80,7 +81,7 @@ class Subspace(NamedTuple):
 
     def outward(self, drives: Sequence[Tensor], options: Options) -> Sequence[Tensor]:
         """The solution for the right-hand sides `drives`."""
-        return _SOLVES[len(drives)](*self.operands, *drives, options=options)
+        return _SOLVES[len(drives), options.iteration is not None](*self.operands, *drives, options=options)
 
 
 def split_cut(name: str) -> Failure:
@@ -157,9 +158,10 @@ def _solve_iteratively(
     return [guard(x, unsettled, Failure(pb.ConvergenceError, message)) for x in solutions], spoiled
 
 
-def _define_solve(sides: int) -> MultiPrimitive:
+def _define_solve(sides: int, iterates: bool) -> MultiPrimitive:
     """The op of `Subspace.outward`, for one set of vectors or two."""
-    op = multi_rule_op(f"complement_{sides}", 2, 2, 1, 1, 0, *[2] * (3 * sides))
+    op = multi_rule_op(f"{'iterated_' * iterates}complement_{sides}", 2, 2, 1, 1, 0, *[2] * (3 * sides))
+    op.repeatable = iterates
     op.def_infer(lambda *operands, options: operands[-sides:])
 
     @op.def_decomposition
@@ -203,4 +205,4 @@ def _filled(tangents: Tangents, likes: Sequence[Tensor]) -> list[Tensor]:
     return [pb.zeros_like(like) if t is None else t for t, like in zip(tangents, likes)]
 
 
-_SOLVES = {sides: _define_solve(sides) for sides in (1, 2)}
+_SOLVES = {key: _define_solve(*key) for key in itertools.product((1, 2), (False, True))}

@@ -41,7 +41,9 @@ _STEEP_TRIAL_STEPS = 6  # values near rounding take this many to show, while the
 _MARGIN = 4  # by which a predicted residual must be within the tolerance
 _SQUARABLE = 0.45  # a block whose values span less than this power of the precision can be multiplied twice
 
+_whole = multi_rule_op("spectrum", 2)
 _leading = multi_rule_op("leading", 2)
+_leading.repeatable = True
 
 
 class Iteration(NamedTuple):
@@ -99,25 +101,28 @@ def tolerance(a: Tensor) -> float:
 
 def leading(name: str, a: Tensor, kind: Kind, iteration: Iteration | None) -> Spectrum:
     """The spectrum of `a`, which must be Hermitian in both triangles unless `kind` is "singular"."""
+    if iteration is None or not a.size:
+        return Spectrum.of(_whole(a.detach(), name=name, kind=kind))
     return Spectrum.of(_leading(a.detach(), name=name, kind=kind, iteration=iteration))
 
 
+@_whole.def_infer
 @_leading.def_infer
-def _infer(a: Spec, *, name: str, kind: Kind, iteration: Iteration | None) -> Sequence[Spec]:
+def _infer(a: Spec, *, kind: Kind, **_: object) -> Sequence[Spec]:
     *batch, m, n = a.shape
     bases = [a.with_shape((*batch, rows, min(m, n))) for rows in ((m, n) if kind == "singular" else (n,))]
     return Spec((*batch, min(m, n)), real_of(a.dtype)), Spec(tuple(batch), np.dtype(bool)), *bases
 
 
-@_leading.def_decomposition
-def _leading_value(a: Tensor, *, name: str, kind: Kind, iteration: Iteration | None) -> Sequence[Tensor]:
-    def whole() -> tuple[Tensor, ...]:
-        *parts, info = _decomposed(a, kind)
-        values, *bases = converged(name, *parts, info)
-        return values, pb.ones_like(info, dtype=pb.bool), *bases
+@_whole.def_decomposition
+def _whole_value(a: Tensor, *, name: str, kind: Kind) -> tuple[Tensor, ...]:
+    *parts, info = _decomposed(a, kind)
+    values, *bases = converged(name, *parts, info)
+    return values, pb.ones_like(info, dtype=pb.bool), *bases
 
-    if iteration is None or not a.size:
-        return whole()
+
+@_leading.def_decomposition
+def _leading_value(a: Tensor, *, name: str, kind: Kind, iteration: Iteration) -> Sequence[Tensor]:
     end = _iterate(a, iteration)
     sound, *pairs = pb.cond(
         end.converged,
@@ -130,7 +135,7 @@ def _leading_value(a: Tensor, *, name: str, kind: Kind, iteration: Iteration | N
         values, *bases = (pb.concat([x, pb.zeros((*x.shape[:-1], missing), x.dtype)], axis=-1) for x in pairs)
         return values, pb.zeros(a.shape[:-2], pb.bool), *bases
 
-    parts: Sequence[Tensor] = pb.cond(sound, padded, whole)
+    parts: Sequence[Tensor] = pb.cond(sound, padded, lambda: _whole_value(a, name=name, kind=kind))
     return parts
 
 

@@ -71,7 +71,7 @@ def _eliminated(rows: list[Tensor], k: int) -> list[Tensor]:
 @primitives.lu.def_small
 def _lu(a: Tensor) -> Any:
     *batch, m, n = a.shape
-    if max(m, n) > _LARGEST:
+    if not a.size or max(m, n) > _LARGEST:
         return NotImplemented
     rows, order, pivots, zeros = _rows(a), _numbers(batch, m), [], []
     for k, pivot in enumerate(_numbers(batch, min(m, n))):
@@ -87,7 +87,7 @@ def _lu(a: Tensor) -> Any:
 @primitives.full_pivot_lu.def_small
 def _full_pivot_lu(a: Tensor) -> Any:
     *batch, m, n = a.shape
-    if max(m, n) > _LARGEST_FULLY_PIVOTED:
+    if not a.size or max(m, n) > _LARGEST_FULLY_PIVOTED:
         return NotImplemented
     rows, columns = _numbers(batch, m), _numbers(batch, n)
     for k in range(min(m, n)):
@@ -101,7 +101,7 @@ def _full_pivot_lu(a: Tensor) -> Any:
 
 @primitives.pivots_to_permutation.def_small
 def _permutation(pivots: Tensor, *, size: int) -> Any:
-    if size > _LARGEST:
+    if not 0 < size <= _LARGEST:
         return NotImplemented
     order, places = pb.concat(_numbers(pivots.shape[:-1], size), axis=-1), pb.arange(size)
     for k in range(min(pivots.shape[-1], size)):
@@ -129,7 +129,7 @@ def _reflection(x: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
 @primitives.qr.def_small
 def _qr(a: Tensor, *, vectors: primitives.Vectors) -> Any:
     *batch, m, n = a.shape
-    if max(m, n) > _LARGEST:
+    if not a.size or max(m, n) > _LARGEST:
         return NotImplemented
     inner, rows, columns = m if vectors == "complete" else min(m, n), pb.arange(m)[:, None], pb.arange(n)
     reflections = []
@@ -149,7 +149,7 @@ def _qr(a: Tensor, *, vectors: primitives.Vectors) -> Any:
 @primitives.triangular_solve.def_small
 def _substitute(a: Tensor, b: Tensor, *, left: bool, lower: bool, adjoint: bool, unit: bool) -> Any:
     n = a.shape[-1]
-    if n > _LARGEST:
+    if not 0 < n <= _LARGEST:
         return NotImplemented
     if adjoint:
         a, lower = a.mH, not lower
@@ -167,7 +167,7 @@ def _substitute(a: Tensor, b: Tensor, *, left: bool, lower: bool, adjoint: bool,
 @primitives.lu_solve.def_small
 def _lu_solve(lu: Tensor, permutation: Tensor, b: Tensor, *, adjoint: bool) -> Any:
     n = lu.shape[-1]
-    if n > _LARGEST:
+    if not 0 < n <= _LARGEST:
         return NotImplemented
 
     def permuted(x: Tensor) -> Tensor:
@@ -190,7 +190,7 @@ def _lu_solve(lu: Tensor, permutation: Tensor, b: Tensor, *, adjoint: bool) -> A
 @primitives.cholesky.def_small
 def _cholesky(a: Tensor) -> Any:
     n = a.shape[-1]
-    if n > _LARGEST:
+    if not 0 < n <= _LARGEST:
         return NotImplemented
     given, failed = _entries(a), []
     factor = [[pb.zeros_like(given[0][0])] * n for _ in range(n)]

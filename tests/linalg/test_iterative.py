@@ -1,11 +1,12 @@
 """Truncations by iteration give what the full decomposition gives, derivatives included."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import pullback as pb
 from pullback import linalg as la
-from pullback.cpu.mode import compile_mode
 from pullback.linalg.leading import Iteration, leading
 from pullback.testing import assert_close, check_grads, to_numpy
 
@@ -79,7 +80,7 @@ def test_second_derivatives_in_both_modes(hermitian, draw, device):
 
 
 @each_kind
-def test_cuts_batches_and_repeats(hermitian, draw, device, monkeypatch):
+def test_cuts_batches_and_repeats(hermitian, draw, device):
     a = pb.asarray(
         np.stack([with_values(draw, values, hermitian) for values in (0.8**STEPS, 0.5 ** (STEPS // 4))])
     )
@@ -87,10 +88,7 @@ def test_cuts_batches_and_repeats(hermitian, draw, device, monkeypatch):
         got = pb.vmap(lambda a, options=options: product(a, hermitian, "iterative", **options))(a)
         assert got[-1].tolist() == ranks
         assert_close(got[2], product(a, hermitian, "full", **options)[2], 1e-13)
-    if compile_mode() == "auto":  # there the last digits change once, at the call that compiles
-        monkeypatch.setenv("PULLBACK_CPU_COMPILE", "always")
-    programs = [pb.make_program(lambda a: product(a, hermitian, "iterative")[0], a[0]) for _ in range(2)]
-    first, again = (to_numpy(pb.prepare(program, device).run(a[0])) for program in programs)
+    first, again = (to_numpy(product(a[0], hermitian, "iterative")[0]) for _ in range(2))
     assert (first == again).all()
 
 
@@ -151,3 +149,15 @@ def test_truncation_by_discarded_weight(device):
         ]
         assert ranks == [4, 4, 3, 2, 1]
     assert float(la.eigh_truncated(a, discarded_rtol=0.21, multiplet_rtol=0).discarded) == 9
+
+
+@each_kind
+@pytest.mark.parametrize("staged", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "jit"])
+def test_results_keep_their_bits_however_often_they_are_computed(hermitian, staged, device):
+    basis = np.linalg.qr(np.random.default_rng(0).standard_normal((41, 41)))[0]
+    a = pb.asarray(basis * 0.8 ** np.arange(41) @ basis.T)
+    truncated = la.eigh_truncated if hermitian else la.svd_truncated
+    f = partial(truncated, rank=5, method="iterative")
+    f = pb.jit(f) if staged else f
+    first, *later = ([to_numpy(x).tobytes() for x in f(a)] for _ in range(50))
+    assert later == [first] * len(later)

@@ -84,7 +84,7 @@ def _write_kernel(b: Builder, given: Pointer, task: Value, _: Value, dtype: DTyp
         replaced = (b.value(row.adds_zero).astype(bits) * int(np.iinfo(bits).min)).spread(lanes)
 
         def move(source: Value, target: Value, width: int, count: Value | None = None) -> None:
-            signs_here, zero = (x.shuffle(range(width)) if width < lanes else x for x in (signs, replaced))  # noqa: B023
+            signs_here, zero = (x.shuffle(range(width)) if width < lanes else x for x in (signs, replaced))
             x = source.pointer(bits).load(width, count) ^ signs_here
             target.pointer(bits).store((x == zero).select(0, x), count)
 

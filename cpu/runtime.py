@@ -58,7 +58,7 @@ _DENSE = 0x101  # C-contiguous and aligned
 
 
 def _interpret() -> Builder:
-    """`interpret(header, slots, thread, start, stop)` runs those words. Without Python's `thread` it is deaf."""
+    """`interpret(header, slots, thread, start, stop)` runs those words. `thread` is Python's state, or 0."""
     b = Builder("interpret", 5)
     header, slots, saved = b.parameters[0].pointer(int64), b.parameters[1].pointer(int64), b.parameters[2]
     start, stop, most = b.parameters[3], b.parameters[4], header[Header._fields.index("operands")]
@@ -206,6 +206,11 @@ def source() -> str:
     return module(*threads.functions(), _interpret(), _enter(), _call(), _each(), _stretch())
 
 
+@functools.cache
+def library() -> Library:
+    return Library(source(), ("enter", "call", "each", "stretch"))
+
+
 class _MethodDef(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
@@ -223,12 +228,12 @@ class Runtime:
     """
 
     def __init__(self) -> None:
-        library = Library(source(), ("enter", "call", "each", "stretch"))
-        library.pin()
-        self.each, self.stretch = library.addresses["each"], library.addresses["stretch"]
+        library().pin()
+        addresses = library().addresses
+        self.each, self.stretch = addresses["each"], addresses["stretch"]
         # A built-in function (METH_FASTCALL) is called in a twentieth of the time that ctypes takes.
         self._methods = {
-            name: _MethodDef(name.encode(), library.addresses[name], 0x80, None) for name in ("enter", "call")
+            name: _MethodDef(name.encode(), addresses[name], 0x80, None) for name in ("enter", "call")
         }
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._methods))  # functions read them as they are freed
         prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)

@@ -1,4 +1,4 @@
-"""Steps that call a vendor library, side by side: each lane is an engine, with a stream and handles of its own.
+"""Library calls side by side: each lane is an engine, with a stream and handles of its own.
 
 A factorization of a few hundred rows is a long chain of small kernels, which leaves most of the device idle.
 One that cannot be captured also waits for the device, so its lane gets a thread of the host too.

@@ -1,4 +1,4 @@
-"""The launches of copies and products, in forms that merge whatever their sizes. Nothing here needs a device."""
+"""Launches of copies and products that merge whatever their sizes. Nothing here needs a device."""
 
 from __future__ import annotations
 

@@ -6,6 +6,7 @@ with the other members' launches of the same kernels. A factorization that calls
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -63,7 +64,7 @@ def _planned(engine: CudaEngine, equation: Equation) -> Step:
 
 
 class Job(NamedTuple):
-    """Launches that follow each other, on stand-ins. `member` has a step that makes them, unless it is None."""
+    """Launches that follow each other, on stand-ins. If there is a `member`, its own step makes them."""
 
     launches: Sequence[Launch]
     member: Equation | None = None
@@ -187,7 +188,7 @@ def plan_group(engine: CudaEngine, *_: Spec, members: Members) -> Step:
     steps = _steps(engine, layout, run)
     exclusive = [number for number, step in enumerate(steps) if not step.concurrent]
     waits = [set[int]() for _ in steps]
-    for earlier, later in zip(exclusive, exclusive[1:]):
+    for earlier, later in itertools.pairwise(exclusive):
         waits[later].add(earlier)
     return Step(
         run,

@@ -36,7 +36,7 @@ def _may_move(equation: Equation, limits: GroupLimits) -> bool:
 def _kind(equation: Equation) -> Hashable:
     """What the members of a group have in common, or None for a step that stays alone."""
     op, inputs, outputs, params = equation
-    if not (op in _LIGHT or getattr(op, "groupable", False)) or not all(x.spec.size for x in inputs):
+    if not (op in _LIGHT or op.groupable) or not all(x.spec.size for x in inputs):
         return None
     return op, params["region"] if op is fused else outputs[0].spec.dtype
 

@@ -8,6 +8,7 @@ serves every shape, where the fuser would write one for each way of joining.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -162,7 +163,7 @@ def _written_row(terms: Sequence[Equation], var: Var) -> _Row | None:
         return None
     (axis,) = cut
     placed = sorted(zip((term.params["starts"][axis] for term in terms), parts), key=lambda pair: pair[0])
-    apart = all(at + x.spec.shape[axis] <= later for (at, x), (later, _) in zip(placed, placed[1:]))
+    apart = all(at + x.spec.shape[axis] <= later for (at, x), (later, _) in itertools.pairwise(placed))
     return _Row(axis, placed, adds_zero=len(terms) > 1) if apart else None
 
 

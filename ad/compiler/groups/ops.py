@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from pullback.core.caching import exact_key
+from pullback.core.dtypes import INEXACT
 from pullback.core.primitive import MultiPrimitive, Primitive
 from pullback.core.program import Equation, Var
 from pullback.core.spec import Shape, Spec
@@ -31,7 +32,7 @@ class Piece(NamedTuple):
 
 
 # copies(*operands, pieces, result). The pieces write each element of the result once.
-copies = core.add(Primitive("copies"))
+copies = core.add(Primitive("copies", dtypes=INEXACT))
 copies.def_infer(lambda *operands, pieces, result: result)
 
 

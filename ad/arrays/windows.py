@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -21,7 +20,7 @@ from pullback.core.failure import Failure
 from pullback.core.spec import Shape
 from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError, IndexingError, ShapeError
-from pullback.ops import scalar, views
+from pullback.ops import pooling, scalar, views
 from pullback.ops.assemble import coordinate, span, update_slice
 from pullback.ops.gather import gather, scatter_set
 from pullback.ops.guard import guard
@@ -142,11 +141,15 @@ def sliding_window_view(
 
 
 def _identity(reducer: str, dtype: dt.DType) -> Any:
-    if reducer not in ("max", "min"):
-        return int(reducer == "prod")
-    if dt.is_integer(dtype):
-        return np.iinfo(dtype).min if reducer == "max" else np.iinfo(dtype).max
-    return reducer == "min" if dtype is dt.bool_ else -math.inf if reducer == "max" else math.inf
+    return pooling.lowest(dtype, reducer == "max") if reducer in ("max", "min") else int(reducer == "prod")
+
+
+def _pooled(shape: Shape, axes: Shape, sizes: Shape, steps: Shape, widths: dict[int, Any]) -> pooling.Axes:
+    found = list(map(pooling.Pooled.plain, shape))
+    for axis, size, step in zip(axes, sizes, steps):
+        count = (shape[axis] + sum(widths[axis]) - size) // step + 1
+        found[axis] = pooling.Pooled(shape[axis], size, count, step if count > 1 else 1, widths[axis][0])
+    return tuple(found)
 
 
 @fusing(derivatives=True)
@@ -175,6 +178,9 @@ def reduce_window(
         ]
         padding = [(total // 2, total - total // 2) for total in totals]
     widths = dict(zip(axes, pairs_per_axis(name, padding, len(axes))))
+    pooled = _pooled(x.shape, axes, sizes, steps, widths)
+    if reducer in ("max", "min") and x.dtype in dt.ORDERED and pooling.is_small(pooled):
+        return pooling.pool(x, axes=pooled, largest=reducer == "max")
 
     def reduced(values: Tensor, how: str) -> Tensor:
         margins = [widths.get(a, (0, 0)) for a in range(x.ndim)]

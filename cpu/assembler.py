@@ -15,7 +15,7 @@ from pullback.core.dtypes import Array, int64
 from pullback.core.failure import Failure
 from pullback.cpu.fortran import thread_controls
 from pullback.cpu.ir import Builder, module
-from pullback.cpu.machine import Library
+from pullback.cpu.machine import Library, Symbol
 from pullback.cpu.runtime import MAX_ARGUMENTS, Header, Opcode, runtime
 from pullback.cpu.threads import pool_state, thread_count
 
@@ -38,7 +38,7 @@ class Address(NamedTuple):
         return Address(self.slot, self.offset + nbytes)
 
 
-Argument: TypeAlias = Address | int
+Argument: TypeAlias = Address | Symbol | int
 
 
 class Stepping(NamedTuple):
@@ -98,7 +98,7 @@ class Assembler:
 
     def __init__(self) -> None:
         self.failures: dict[Failure, int] = {}  # the word of the status at which each has its record
-        self._words: list[int] = []
+        self._words: list[int | Symbol] = []
         self._kept: list[object] = []
         self._constants: dict[bytes, int] = {}
         self._registers = self._operands = 0
@@ -114,7 +114,8 @@ class Assembler:
 
     def code(self) -> Array:
         """The finished program. It is valid for as long as this assembler lives."""
-        return np.array([*Header(len(self._words), self._registers, self._operands), *self._words], int64)
+        words = (w.library.addresses[w.name] if isinstance(w, Symbol) else w for w in self._words)
+        return np.array([*Header(len(self._words), self._registers, self._operands), *words], int64)
 
     def constant(self, value: Any) -> Address:
         """Where a NumPy value is kept, dense and for reading only."""
@@ -154,12 +155,11 @@ class Assembler:
         """
         self.launch_at(self.kernel(write, key), tasks, *arguments)
 
-    def kernel(self, write: Callable[..., None], key: tuple[Hashable, ...]) -> int:
+    def kernel(self, write: Callable[..., None], key: tuple[Hashable, ...]) -> Symbol:
         """The address of such a kernel, which another may call with a pointer and any two integers."""
-        self._kept.append(library := _library(write, key))
-        return library.addresses["kernel"]
+        return Symbol(_library(write, key), "kernel")
 
-    def launch_at(self, kernel: int, tasks: int, *arguments: Argument) -> None:
+    def launch_at(self, kernel: Symbol | int, tasks: int, *arguments: Argument) -> None:
         """As `launch`, for the kernel at an address."""
         if not tasks:
             return

@@ -11,6 +11,7 @@ from pullback.core.dtypes import Array
 from pullback.core.engine import Executable
 from pullback.core.primitive import MultiPrimitive
 from pullback.core.program import Atom, Equation, Program, Var
+from pullback.cpu import runtime
 from pullback.cpu.assembler import Routine
 from pullback.cpu.interpreter import Interpreter, peak_bytes, plan_step, results_of
 from pullback.cpu.segment import Native, Segment, routine_of
@@ -68,6 +69,7 @@ class Compiled(Executable):
     """A program that is scheduled but for fusion, made ready to run."""
 
     def __init__(self, program: Program) -> None:
+        runtime.library()  # which then compiles meanwhile
         self._fused = program = into_kernels(program, TARGET)
         self._routines = [routine_of(equation) for equation in program.equations]
         runs = [

@@ -14,9 +14,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from pullback.core.dtypes import DType, float32, float64, int32, int64, is_float, is_signed
+from pullback.core.dtypes import DType, float32, float64, int32, int64, is_float, is_signed, uint32, uint64
 from pullback.cpu import machine
 from pullback.cpu.ir import Operand, Value
+from pullback.cpu.series import economized, polynomial
 
 T = TypeVar("T")
 
@@ -127,6 +128,11 @@ def _bits(x: Value) -> Value:
     return x.view(_by_width(x, int32, int64))
 
 
+def _shifted_right(bits: Value, count: int) -> Value:
+    """With zeros coming in. AVX2 has no other such shift of 64 bits."""
+    return (bits.view(uint32 if bits.dtype == int32 else uint64) >> count).view(bits.dtype)
+
+
 def _has_fma() -> bool:
     host = machine.processor()
     return not host.triple.startswith("x86") or "+fma" in host.features.split(",")
@@ -184,15 +190,14 @@ def _two_to(n: Value, dtype: DType) -> Value:
 
 def _scaled(x: Value, n: Value) -> Value:
     """`x * 2**n`, in two steps so that it can reach the subnormals and infinity."""
-    return x * _two_to(n >> 1, x.dtype) * _two_to(n - (n >> 1), x.dtype)
+    info = np.finfo(x.dtype)
+    half = _shifted_right(both := n + 2 * (info.maxexp - 1), 1)
+    return x * (half << info.nmant).view(x.dtype) * ((both - half) << info.nmant).view(x.dtype)
 
 
-def _polynomial(x: Value, coefficients: Iterable[float]) -> Value:
-    *lower, highest = coefficients
-    total = x.builder.value(highest, x.dtype)
-    for coefficient in reversed(lower):
-        total = multiply_add(total, x, coefficient)
-    return total
+def _series(x: Value, terms: Iterable[float], low: float, high: float, *counts: int) -> Value:
+    """A power series of `x` between `low` and `high`, in so many terms for single and for double."""
+    return polynomial(x, economized(terms, low, high, _by_width(x, *counts)))
 
 
 def rsqrt(x: Value) -> Value:
@@ -219,9 +224,8 @@ def nextafter(a: Value, b: Value) -> Value:
 
 
 def _expm1_series(r: Value) -> Value:
-    return multiply_add(
-        r * r, _polynomial(r, (1 / math.factorial(k) for k in range(2, _by_width(r, 8, 14)))), r
-    )
+    terms, reach = (1 / math.factorial(k) for k in range(2, 16)), math.log(2) / 2
+    return multiply_add(r * r, _series(r, terms, -reach, reach, 5, 11), r)
 
 
 def _clamped(x: Value, low: float, high: float) -> Value:
@@ -277,16 +281,18 @@ def _binade(x: Value) -> tuple[Value, Value]:
     info = np.finfo(x.dtype)
     subnormal = x < float(info.tiny)
     bits = _bits(where(subnormal, x * 2.0**info.nmant, x))
-    n = (bits - _bits(x.builder.value(math.sqrt(0.5), x.dtype))) >> info.nmant
-    f = (bits - (n << info.nmant)).view(x.dtype) - 1
-    return where(subnormal, n - info.nmant, n).astype(int32).astype(x.dtype), f
+    one, least, shift = (x.builder.value(v, x.dtype) for v in (1, math.sqrt(0.5), 2.0**info.nmant))
+    bits += _bits(one) - _bits(least)
+    f = ((bits & (1 << info.nmant) - 1) + _bits(least)).view(x.dtype) - 1
+    biased = (_shifted_right(bits, info.nmant) | _bits(shift)).view(x.dtype)  # in the last digits of `shift`
+    return biased - (shift + (info.maxexp - 1)) - where(subnormal, x.builder.value(info.nmant, x.dtype), 0), f
 
 
 def _log(x: Value, unit: Fraction) -> Value:
     """`log(x) / unit`, from `log(1 + f) = 2 * atanh(f / (2 + f))`."""
     whole, f = _binade(x)
     s = f / (f + 2)
-    tail = s * multiply_add(s * s, _polynomial(s * s, (2 / k for k in range(3, _by_width(x, 11, 23), 2))), -f)
+    tail = s * multiply_add(s * s, _series(s * s, (2 / k for k in range(3, 27, 2)), 0, 0.0295, 3, 7), -f)
     high, low = _split(_LN2 / unit, x.dtype, 2)
     if unit != 1:
         scale, rest = _split(1 / unit, x.dtype, 2)
@@ -295,7 +301,8 @@ def _log(x: Value, unit: Fraction) -> Value:
         )
     else:
         result = fma(whole, high, f + multiply_add(whole, low, tail))
-    return where(x > 0, where(x == math.inf, x, result), where(x == 0, -math.inf, x * math.nan))
+    special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
+    return where((x > 0) & (x < math.inf), result, special)
 
 
 def log(x: Value) -> Value:
@@ -343,7 +350,7 @@ def _long_log(x: Value) -> tuple[Value, Value]:
     cube = s * s * s
     cube_low = fma(fma(s, s, -(s * s)), s, fma(s * s, s, -cube))
     (ln2, ln2_low), (weight, weight_low) = _split(_LN2, float64, 2), _split(Fraction(2, 3), float64, 2)
-    low = cube * fma(s * s, _polynomial(s * s, (2 / k for k in range(5, 27, 2))), weight_low)
+    low = cube * fma(s * s, polynomial(s * s, [2 / k for k in range(5, 27, 2)]), weight_low)
     low += fma(whole, ln2_low, fma(cube_low, weight, 2 * s_low / (1 - s * s)))
     low += fma(whole, ln2, -(whole * ln2)) + fma(cube, weight, -(cube * weight))
     high = whole * ln2
@@ -374,9 +381,9 @@ def pow(a: Value, b: Value) -> Value:
 def _quadrant(x: Value) -> tuple[Value, Value, Value]:
     """`n`, and the sine and cosine of `x - n * pi / 2`."""
     n, r = _reduce(x, _HALF_PI, 3)
-    terms = [(-1) ** (k // 2) / math.factorial(k) for k in range(_by_width(x, 11, 18))]
-    sine = multiply_add(r * r * r, _polynomial(r * r, terms[3::2]), r)
-    return n, where(x == 0, x, sine), _polynomial(r * r, terms[::2])
+    terms = [(-1) ** (k // 2) / math.factorial(k) for k in range(20)]
+    sine, cosine = (_series(r * r, terms[k::2], 0, 0.63, 4, count) for k, count in ((3, 7), (2, 7)))
+    return n, where(x == 0, x, multiply_add(r * r * r, sine, r)), multiply_add(r * r, cosine, 1)
 
 
 def _periodic(name: str, x: Value, near: Value) -> Value:
@@ -409,7 +416,7 @@ def atan2(y: Value, x: Value) -> Value:
     t = where(small == large, (small != 0).astype(x.dtype), small / large)
     shifted = t > 0.5
     t = where(shifted, (t - 1) / (t + 1), t)  # atan(t) - pi / 4
-    series = _polynomial(t * t, ((-1) ** k / (2 * k + 1) for k in range(1, _by_width(x, 11, 25))))
+    series = _series(t * t, ((-1) ** k / (2 * k + 1) for k in range(1, 28)), 0, 0.25, 6, 13)
     angle, eighths = multiply_add(t * t * t, series, t), shifted.astype(x.dtype)
     for mirrored, about in ((steep, 2), (_bits(x) < 0, 4)):
         angle, eighths = where(mirrored, -angle, angle), where(mirrored, about - eighths, eighths)
@@ -454,15 +461,18 @@ def _scaled_erfc(degree: int) -> Sequence[float]:
 def _tail(size: Value) -> Value:
     """`erfc` of a number that is not negative."""
     x = where(size > 28, 28, size)
-    scaled = _polynomial((x - 4) / (x + 4), _scaled_erfc(_by_width(x, 10, 22))) / multiply_add(x, 2, 1)
+    t, terms = (x - 4) / (x + 4), _scaled_erfc(_by_width(x, 10, 22))
+    # The leading terms cancel, so they are added one by one.
+    scaled = polynomial(t, [*terms[:3], polynomial(t, terms[3:])]) / multiply_add(x, 2, 1)
     return exp(-(x * x)) * multiply_add(
         fma(-x, x, x * x), scaled, scaled
     )  # with what rounding the square lost
 
 
 def _erf_series(x: Value) -> Value:
-    terms = ((-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(_by_width(x, 11, 19)))
-    return x * _polynomial(x * x, (2 / math.sqrt(math.pi) * term for term in terms))
+    terms = ((-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(1, 20))
+    slope = 2 / math.sqrt(math.pi)
+    return x * multiply_add(x * x, _series(x * x, (slope * term for term in terms), 0, 1, 6, 12), slope)
 
 
 def erf(x: Value) -> Value:

@@ -11,7 +11,7 @@ import numpy as np
 from pullback.core.dtypes import int32, int64
 from pullback.cpu.assembler import Address, Assembler, task_count
 from pullback.cpu.ir import Builder, Pointer, Value, module
-from pullback.cpu.machine import Library
+from pullback.cpu.machine import Library, Symbol, processor
 from pullback.cpu.walks import Dimension, share, walk, walk_table
 
 ITEMSIZES = (4, 8, 16)
@@ -44,16 +44,24 @@ def _plane(itemsize: int) -> Builder:
     b, words = Builder("plane", 6), max(itemsize // 8, 1)
     source, source_step, target, target_step, rows, columns = b.parameters
     dtype, side = int32 if itemsize == 4 else int64, 8 // words
+
+    def square(i: Value, j: Value, size: int, edge: Sequence[Value] = ()) -> None:
+        read = [(source + ((i + k) * source_step + j) * itemsize).pointer(dtype) for k in range(size)]
+        written = [(target + ((j + k) * target_step + i) * itemsize).pointer(dtype) for k in range(size)]
+        _tile(b, read, written, words, edge)
+
     with b.loop(0, rows, _STRIP, once=True) as strip, b.loop(0, columns, side, once=True) as j:
         stop, width = (strip + _STRIP).intrinsic("smin", rows), (columns - j).intrinsic("smin", side)
         with b.loop(strip, stop, side, once=True) as i:
-            read = [(source + ((i + k) * source_step + j) * itemsize).pointer(dtype) for k in range(side)]
-            written = [(target + ((j + k) * target_step + i) * itemsize).pointer(dtype) for k in range(side)]
             height = (rows - i).intrinsic("smin", side)
             with b.when(whole := height + width == 2 * side):
-                _tile(b, read, written, words, ())
+                square(i, j, side)
             with b.when(~whole):
-                _tile(b, read, written, words, (height, width))
+                if processor().masks:
+                    square(i, j, side, (height, width))
+                else:
+                    with b.loop(j, j + width, once=True) as column, b.loop(i, i + height, once=True) as row:
+                        square(row, column, 1)
     return b
 
 
@@ -73,9 +81,7 @@ def _planes() -> Builder:
 
 @functools.lru_cache(len(ITEMSIZES))
 def _library(itemsize: int) -> Library:
-    library = Library(module(_plane(itemsize), _planes()), ("plane", "planes"))
-    library.pin()
-    return library
+    return Library(module(_plane(itemsize), _planes()), ("plane", "planes"))
 
 
 def transposer(itemsize: int) -> int:
@@ -122,7 +128,7 @@ def transposing(
     )
 
     def emit(code: Assembler, source: Address, target: Address) -> None:
-        kernel = _library(itemsize).addresses["planes"]
+        kernel = Symbol(_library(itemsize), "planes")
         code.launch_at(
             kernel, -(-count // each) * blocks, source, target, code.constant(table), itemsize, *sizes
         )

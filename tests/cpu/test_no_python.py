@@ -28,10 +28,7 @@ FAMILIES = [
     "fft",
 ]
 BUILT_IN = {op for name in FAMILIES for op in registry.families[name].ops}
-MAY_USE_PYTHON = {"callback", "sparse.direct_solve", "linalg.banded_solve"} | {
-    f"linalg.{name}_factor"
-    for name in ["eigh", "eig", "svd", "lu", "cholesky", "full_pivot_lu", "pivoted_qr", "schur"]
-}
+MAY_USE_PYTHON = {"callback", "sparse.direct_solve"}
 NEVER_EMPTY = ("fft", "argmin", "argmax")  # their public functions refuse an empty axis
 SIZES = (0, 1, 4099, 1 << 15)  # with a prime, and one past any limit that the cache sets
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,10 +14,10 @@ from pullback.compiler.storage import Overwrites
 from pullback.core.dtypes import Array, int64
 from pullback.core.failure import Failure
 from pullback.cpu.fortran import thread_controls
-from pullback.cpu.ir import Builder, module
+from pullback.cpu.ir import Builder, Pointer, module
 from pullback.cpu.machine import Library, Symbol
-from pullback.cpu.runtime import MAX_ARGUMENTS, Header, Opcode, runtime
-from pullback.cpu.threads import pool_state, thread_count
+from pullback.cpu.runtime import MAX_ARGUMENTS, WATCH, Header, Opcode, library
+from pullback.cpu.threads import Watch, pool_state, thread_count
 
 ALIGNMENT = 64
 ERROR, WARNING = 1, 2  # the bits of a status's first word
@@ -93,6 +93,17 @@ def _c_function(name: str) -> int:
     return ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
 
 
+def _write_python_call(b: Builder, given: Pointer, *_: object) -> None:
+    watch = given[WATCH].pointer(int64)
+    b.call("PyEval_RestoreThread", watch[Watch.THREAD])
+    address = b.call("PyLong_FromVoidPtr", (given + 1).address)
+    result = b.call("PyObject_CallOneArg", given[0], address)
+    watch[Watch.RAISED] = (result == 0).astype(int64)
+    b.call("Py_DecRef", result)
+    b.call("Py_DecRef", address)
+    b.call("PyEval_SaveThread")
+
+
 class Assembler:
     """The instructions of one native program, with all that they refer to. Slot 1 is its status."""
 
@@ -137,6 +148,12 @@ class Assembler:
         assert len(arguments) <= MAX_ARGUMENTS
         self._add(Opcode.CALL, function, *arguments)
 
+    def call_python(self, function: Callable[..., object], *arguments: Argument) -> None:
+        """Call a Python function of integers, for a library with no C interface. It may raise."""
+        words = ctypes.c_int64 * len(arguments)
+        self._kept.append(entry := lambda address: function(*words.from_address(address)))
+        self.launch(_write_python_call, (), 1, id(entry), *arguments)
+
     def call_each(self, function: int, count: int, cycles: float, *arguments: Argument | Stepping) -> None:
         """Call a C function `count` times, on all threads if the `cycles` of all calls are enough."""
         steps = [x if isinstance(x, Stepping) else Stepping(x) for x in arguments]
@@ -144,7 +161,9 @@ class Assembler:
             return self.call(function, *(step.first for step in steps))
         share = -(-count // task_count(cycles))
         flat = (part for step in steps for part in step)
-        self.launch_at(runtime().each, -(-count // share), function, count, share, len(steps), *flat)
+        self.launch_at(
+            Symbol(library(), "each"), -(-count // share), function, count, share, len(steps), *flat
+        )
 
     def launch(
         self, write: Callable[..., None], key: tuple[Hashable, ...], tasks: int, *arguments: Argument
@@ -165,6 +184,16 @@ class Assembler:
             return
         pool = pool_state().ctypes.data if tasks > 1 and thread_count() > 1 else 0
         self._add(Opcode.LAUNCH, kernel, tasks, pool, *arguments)
+
+    def side_by_side(self, tasks: Sequence[Callable[[], object]]) -> None:
+        """Each function adds the instructions of one task, and the tasks run on all threads, in any order."""
+        with self.block() as skip:
+            skip()
+            bounds = [len(self._words)]
+            for task in tasks:
+                task()
+                bounds.append(len(self._words))
+        self.launch_at(Symbol(library(), "stretch"), len(tasks), self.constant(np.array(bounds, int64)))
 
     @contextmanager
     def serial_blas(self, really: bool = True) -> Iterator[None]:

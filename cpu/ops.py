@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from pullback.compiler.groups.ops import copies, grouped
 from pullback.compiler.loops.op import loop_kernel
 from pullback.compiler.region import fused
 from pullback.core.engine import BackendKind
@@ -34,6 +35,8 @@ _FUSED = reduce.reduce_sum, reduce.reduce_max, reduce.reduce_min
 # The plan, and then the native code, unless fused kernels compute the op.
 _CODE: dict[AnyOp, tuple[Rule, Rule | None]] = {
     fused: (_at("fused:plan"), _at("fused:routine")),
+    grouped: (_at("groups:plan"), _at("groups:routine")),
+    copies: (_at("copies:plan"), _at("copies:routine")),
     loop_kernel: (_at("loops.routine:plan"), _at("loops.routine:routine")),
     contract_op: (_at("blas:plan"), _at("products:contract")),
     control.scan_op: (_at("plans.control:scan"), _at("control:scan")),

@@ -28,7 +28,7 @@ class Watch(enum.IntEnum):
     """The words with which native code looks out for signals."""
 
     SECOND = 0  # at which it last did
-    THREAD = 1  # Python's state of the calling thread
+    THREAD = 1  # Python's state of the calling thread, or 0 within a task
     RAISED = 2
 
 
@@ -61,7 +61,7 @@ def pool_state() -> np.ndarray:
 def look_for_signals(b: Builder, watch: Pointer) -> None:
     """Once a second, let Python handle signals. Only the calling thread may."""
     now = b.call("time", 0)
-    with b.when((now != watch[Watch.SECOND]) & (watch[Watch.RAISED] == 0)):
+    with b.when((now != watch[Watch.SECOND]) & (watch[Watch.RAISED] == 0) & (watch[Watch.THREAD] != 0)):
         watch[Watch.SECOND] = now
         b.call("PyEval_RestoreThread", watch[Watch.THREAD])
         watch[Watch.RAISED] = (b.call("PyErr_CheckSignals", returns=int32) != 0).astype(int64)

@@ -12,25 +12,52 @@ from typing import Any
 from pullback.core.caching import BoundedCache
 from pullback.core.failure import Failure
 from pullback.errors import ArgumentError
+from pullback.gpu import driver
 from pullback.gpu.driver import cupy
+from pullback.gpu.graphs import has_conditionals
 from pullback.gpu.kernels import nvrtc
 from pullback.gpu.kernels.launch import STATUS, Launch, encode, encode_all, struct_code
 from pullback.gpu.queue import Queue
 
 _STATIC_SHARED, _MAX_DYNAMIC_SHARED = 1, 8  # of CUfunction_attribute
+_MAY_OVERLAP = 6  # of CUlaunchAttributeID: programmatic stream serialization
+_OVERLAPS_FROM = 90  # the first architecture that has it
+
+
+class _Attribute(ctypes.Structure):
+    """CUlaunchAttribute, whose value has 64 bytes."""
+
+    _fields_ = (("id", ctypes.c_int64), ("value", ctypes.c_int * 16))
+
+
+class _Config(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (
+        ("dimensions", ctypes.c_uint * 6),
+        ("shared", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("count", ctypes.c_uint),
+    )
+
+
+def _overlapping(launch: Launch, stream: int) -> _Config:
+    attribute = ctypes.pointer(_Attribute(_MAY_OVERLAP, (1,)))
+    return _Config(launch.dimensions(), launch.shared, stream, attribute, 1)
 
 
 class Function:
     """A kernel that is loaded on the device."""
 
     def __init__(self, queue: Queue, cubin: nvrtc.Cubin, shared_memory: int) -> None:
-        driver = cupy().cuda.driver
-        module = driver.moduleLoadData(cubin.image)
-        queue.release_with(self, partial(driver.moduleUnload, module))
-        self.handle: int = driver.moduleGetFunction(module, cubin.symbol)
+        api = cupy().cuda.driver
+        module = api.moduleLoadData(cubin.image)
+        queue.release_with(self, partial(api.moduleUnload, module))
+        self.handle: int = api.moduleGetFunction(module, cubin.symbol)
         self.parameters = cubin.parameters
-        self.max_shared = shared_memory - driver.funcGetAttribute(_STATIC_SHARED, self.handle)
-        driver.funcSetAttribute(self.handle, _MAX_DYNAMIC_SHARED, self.max_shared)
+        self.max_shared = shared_memory - api.funcGetAttribute(_STATIC_SHARED, self.handle)
+        api.funcSetAttribute(self.handle, _MAX_DYNAMIC_SHARED, self.max_shared)
 
 
 class Launcher:
@@ -39,6 +66,8 @@ class Launcher:
     def __init__(self, queue: Queue, architecture: str, shared_memory: int) -> None:
         self._queue, self._architecture, self._shared_memory = queue, architecture, shared_memory
         self._functions: BoundedCache[tuple[str, str], Function] = BoundedCache(1024)
+        # Any driver with conditional nodes can also record such launches.
+        self._overlaps = int(architecture.removeprefix("sm_")) >= _OVERLAPS_FROM and has_conditionals()
 
     def load(self, source: str, name: str) -> Function:
         """The kernel, once it has compiled."""
@@ -50,7 +79,8 @@ class Launcher:
 
     def bind(self, launch: Launch, ignored: int = 0) -> Callable[..., None]:
         """A function of the launch's `...` arguments, and of `ignored` addresses after them."""
-        shared, stream = launch.shared, self._queue.stream
+        shared, queue, stream = launch.shared, self._queue, self._queue.stream
+        overlaps = launch.overlaps and self._overlaps
         grid_x, grid_y, grid_z, block_x, block_y, block_z = launch.dimensions()
         launch_kernel = cupy().cuda.driver.launchKernel
         if (launch.source, launch.name) not in self._functions:
@@ -66,6 +96,10 @@ class Launcher:
                 pack, pointers = self._prepare(launch, function, ignored)
                 handle, table, held = function.handle, ctypes.addressof(pointers), (function, pointers)
             pack(*args)
+            if overlaps and queue.capturing:  # outside a graph, the host is the slower side anyway
+                config = ctypes.byref(_overlapping(launch, stream))
+                driver.call("cuLaunchKernelEx", config, ctypes.c_void_p(handle), ctypes.c_void_p(table), None)
+                return
             launch_kernel(handle, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, stream, table, 0)
 
         return run

@@ -48,7 +48,9 @@ class Launch(NamedTuple):
 
     `args` has an entry for each parameter: a number, which is converted to the parameter's type; an array
     or bytes, for a struct; `STATUS` or a `Failure`, for `pb_fail`; or `...`, for a value that each call
-    supplies. `shared` is the dynamic shared memory in bytes.
+    supplies. `shared` is the dynamic shared memory in bytes. In a graph, a kernel that `overlaps` may start
+    before the ones that it follows have ended: each thread calls `pb::await_earlier()` before it touches
+    memory, and no pointer is `__restrict__`, since the compiler may move such a load ahead of that call.
     """
 
     source: str
@@ -57,6 +59,7 @@ class Launch(NamedTuple):
     block: int | tuple[int, ...]
     args: tuple[Any, ...]
     shared: int = 0
+    overlaps: bool = False
 
     def dimensions(self) -> tuple[int, ...]:
         """The three sizes of the grid, then of the block. Raises if no device could launch them."""

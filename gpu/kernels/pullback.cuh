@@ -12,6 +12,14 @@ template <class To, class From> To bitcast(From x) {
   return y;
 }
 
+// Waits for the kernels that this one follows, and lets the next one get ready. See `Launch.overlaps`.
+inline void await_earlier() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // ---- Complex numbers, laid out as NumPy's ----
 
 template <class T> struct alignas(2 * sizeof(T)) Complex {

@@ -10,7 +10,7 @@ TARGET = Target(
     BackendKind.CUDA,
     # NVRTC's time grows faster than a kernel's length.
     max_nodes=400,
-    max_ops=96,
+    max_ops=128,
     max_buffers=32,
     max_reductions=10,
     max_held_bytes=1 << 16,  # a quarter of a multiprocessor's registers
@@ -57,4 +57,5 @@ TARGET = Target(
         buffers=400,  # a kernel's parameters may take 4 KiB
         nodes=12_000,  # about two seconds of NVRTC
     ),
+    cache=32 << 20,  # of the second level's 50 MB, since its two halves hold some lines twice
 )

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from pullback.core.program import Equation
+from pullback.core.program import Atom, Equation
 from pullback.core.spec import Shape, dense_strides
 from pullback.ops import views
 
@@ -68,6 +68,22 @@ def covering(index: Index, shape: Shape, sizes: Sequence[int]) -> list[int] | No
 def broadcast_operand(index: Index, shape: Shape) -> Index:
     """The index in an operand of `shape` that is broadcast to the value at `index`."""
     return tuple(ZERO if size == 1 else a for size, a in zip(shape, index[len(index) - len(shape) :]))
+
+
+class Window(NamedTuple):
+    """A view of `shape` on a buffer. `position` has a dimension for each of its axes."""
+
+    shape: Shape
+    position: Affine
+
+
+def window_on(var: Atom, made_by: Mapping[Atom, Equation]) -> tuple[Atom, Window]:
+    """The value that slices, broadcasts and reshapes make `var` from, as far back as that is affine."""
+    shape = tuple(size for size in var.spec.shape if size != 1)
+    index = along(var.spec.shape, range(len(shape)))
+    while var in made_by and (before := through_view(made_by[var], index)) is not None:
+        var, index = made_by[var].inputs[0], before
+    return var, Window(shape, flat(index, var.spec.shape))
 
 
 def through_view(equation: Equation, index: Index) -> Index | None:

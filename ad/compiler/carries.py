@@ -57,7 +57,8 @@ def updating_in_place(body: Program, state: Sequence[Var]) -> Program:
             if present.get(var) in operands
             and _reads_where_it_writes(region, space, operands.index(present[var]), len(operands) + result)
         )
-        return equation._replace(params=equation.params | {"space": space._replace(overwrites=pairs)})
+        space = space._replace(overwrites=pairs, looped=True)
+        return equation._replace(params=equation.params | {"space": space})
 
     equations = [marked(equation) if equation.op is fused else equation for equation in body.equations]
     return Program(body.inputs, body.constants, equations, body.outputs)

@@ -16,6 +16,7 @@ from pullback.compiler.assembly import ASSEMBLERS, parts_of
 from pullback.compiler.graph import weight
 from pullback.compiler.group import Group, Member, Result
 from pullback.compiler.lower import lower
+from pullback.compiler.merging import merged
 from pullback.compiler.recompute import recipes, rounds_alike
 from pullback.compiler.target import Target
 from pullback.core.dtypes import is_inexact
@@ -28,9 +29,11 @@ from pullback.ops.guard import guard_op
 from pullback.ops.reduce import Reduction, reduce_prod
 
 _VIEWS = (views.reshape, views.transpose, views.broadcast, views.slice_)
+_IN_ORDER = (views.reshape, views.broadcast, views.slice_)  # they keep neighbours near each other
 _FREE = (scalar.negative, scalar.conj, scalar.real, scalar.imag)  # they take no instruction of their own
 _WINDOW = 8  # how many steps ahead a result looks for a kernel to share
 _PART_NODES = 4  # that pick one part of a concatenation
+_AXIS_NODES = 4  # that find an index along one axis from a flat position
 _MAX_READS = 9  # of a concatenation that is not stored: a 3 by 3 stencil
 _MAX_STRAYING = 1.25  # points of a large kernel for each element of a value that it computes past its ends
 _MAX_REPEATS = 8  # rows for each of which a large kernel may compute one value again
@@ -45,6 +48,7 @@ class _Fuser:
     def __init__(self, program: Program, target: Target) -> None:
         self.target, self.statistics = target, _statistics(program)
         self.recipes = recipes(program, target)
+        self.made_by: dict[Atom, Equation] = {e.outputs[0]: e for e in program.equations if e.op in _IN_ORDER}
         self.steps: list[Group | Equation] = []  # last first
         self.aliases: dict[Var, Equation] = {}
         self.reads: dict[Var, dict[tuple[Group, Index], None]] = {}  # which kernels want which elements
@@ -142,7 +146,7 @@ class _Fuser:
                 left[group, index] = None
             else:
                 self.add(group, equation, index, operands)
-        if not left and var not in self.stored:
+        if var not in self.stored and (not left or self.looked_up(equation, list(left))):
             return
         self.reads[var] = left
         if op is views.reshape:
@@ -155,6 +159,22 @@ class _Fuser:
             self.add(
                 group, equation, index, [addressing.through_view(equation, index) for _ in equation.inputs]
             )
+
+    def looked_up(self, reshape: Equation, reads: Sequence[tuple[Group, Index]]) -> bool:
+        """Serve the reads of a reshape that merges the axes of a view, as `repeat` does, without a copy."""
+        (x,), (var,) = reshape.inputs, reshape.outputs
+        source, window = addressing.window_on(x, self.made_by)
+        nodes = _AXIS_NODES * len(window.shape)
+        copies = window.position != addressing.window_on(x, {})[1].position
+        # A small part of a value may be cheaper to compute than the whole is to store.
+        if not (self.target.gathers_freely and copies and 1 < source.spec.size <= 2 * var.spec.size):
+            return False
+        if not all(group.has_room(nodes) for group, _ in reads):
+            return False
+        for group, index in reads:
+            group.weight += nodes
+            self.join(group, Member(reshape, index, [(source, None)], window))
+        return True
 
     def pointwise(self, equation: Equation, nodes: int) -> None:
         (var,), shapes = equation.outputs, [x.spec.shape for x in equation.inputs]
@@ -319,7 +339,7 @@ def fuse(program: Program, target: Target, scalars: frozenset[int]) -> Program:
                 emit_aliases(alias.inputs)
                 equations.append(alias)
 
-    for step in reversed(fuser.steps):
+    for step in merged(fuser.steps[::-1], fuser.aliases, program.outputs):
         equation = lower(step, set(by_value.values())) if isinstance(step, Group) else step
         emit_aliases(equation.inputs)
         equations.append(equation)

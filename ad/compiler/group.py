@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pullback.compiler.addressing import Index
+from pullback.compiler.addressing import Index, Window
 from pullback.compiler.target import Target
 from pullback.core.program import Atom, Equation, Var
 from pullback.ops.reduce import Reduction
@@ -31,6 +31,7 @@ class Member(NamedTuple):
     equation: Equation
     at: Index
     operands: Sequence[tuple[Atom, Index | None]]  # None for one whose whole buffer it needs
+    window: Window | None = None  # for a reshape that looks its elements up, where they are in its operand
 
 
 class Group:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from pullback.compiler.addressing import Affine, Index, bounds, combine, flat, strays
+from pullback.compiler.addressing import Affine, Index, Window, bounds, combine, flat, strays
 from pullback.compiler.assembly import ASSEMBLERS, Part, parts_of
 from pullback.compiler.graph import Graph, Value
 from pullback.compiler.group import Group, Member, Result
@@ -74,8 +74,22 @@ class _Lowering:
     def lookup(self, atom: Atom, position: Value) -> Value:
         return self.graph.read("lookup", atom.spec.dtype, self.operand(atom), position.parts)
 
+    def through(self, window: Window, place: Affine) -> Value:
+        """The position in its buffer of a window's element, given the element's flat place in the window."""
+        inner = dense_strides(window.shape)
+        total: Tensor = self.position(Affine(window.position.offset))
+        for axis, stride in window.position.terms:
+            index = self.steps(place, inner[axis])
+            if axis:
+                index -= self.steps(place, inner[axis - 1]) * window.shape[axis]
+            total += index * stride
+        return self.graph.lift(total)
+
     def compute(self, member: Member) -> Value:
         op, graph = member.equation.op, self.graph
+        if member.window:
+            place = flat(member.at, member.equation.outputs[0].spec.shape)
+            return self.lookup(member.operands[0][0], self.through(member.window, place))
         if op is views.iota:
             return self.position(member.at[0])
         if op is views.lookup:

@@ -99,6 +99,9 @@ class Space(NamedTuple):
     accesses: tuple[Access, ...]
     failures: tuple[Failure, ...]
     overwrites: tuple[tuple[int, int], ...] = ()  # numbers of a result and an operand that may be one buffer
+    looped: bool = False  # whether a loop runs it at every step, which repays compiling it for these sizes
+    backwards: bool = False  # whether it had best start at its last point
+    passing: tuple[int, ...] = ()  # the buffers that the cache need not keep
 
 
 # fused(*operands, region, space, results). An operand that a `scalar` node reads is a host scalar.

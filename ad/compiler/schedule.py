@@ -25,8 +25,10 @@ def into_kernels(program: Program, target: Target, scalars: frozenset[int] = fro
     """The last passes. Most CPU programs never need them, so start-up does not load them."""
     from pullback.compiler.components import split_components
     from pullback.compiler.fuse import fuse
+    from pullback.compiler.locality import for_the_cache
     from pullback.compiler.loops.whole import whole_loops
     from pullback.compiler.products import open_products
 
     program = open_products(whole_loops(program, target.kind, target.loops), target)
-    return fuse(split_components(in_fusible_forms(program, target), target), target, scalars)
+    program = split_components(in_fusible_forms(program, target), target)
+    return for_the_cache(fuse(program, target, scalars), target.cache)

@@ -64,6 +64,8 @@ class Target(NamedTuple):
 
     loops: LoopLimits  # on those that are one kernel
 
+    cache: float = float("inf")  # bytes in the last level, if kernels can steer what it keeps
+
     # Products whose time is that of their memory traffic.
     min_shared_matrix: int = 1 << 20  # from this on, two products with vectors gain by reading it once
     max_gram_bytes: int = 0  # of a row, if the backend has a kernel for `gram_product`

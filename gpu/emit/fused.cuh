@@ -54,6 +54,24 @@ inline float quick_sqrt(float x) {
   return fmaf(fmaf(-s, s, x), 0.5f * fabsf(r), s);  // fabsf: a negative subnormal must give NaN too
 }
 
+// ---- Memory ----
+
+template <int BYTES> struct Word;
+template <> struct Word<1> { using Type = char; };
+template <> struct Word<2> { using Type = short; };
+template <> struct Word<4> { using Type = int; };
+template <> struct Word<8> { using Type = int2; };
+template <> struct Word<16> { using Type = int4; };
+
+// A load and a store whose lines are the first to leave the cache.
+template <class T> T load_passing(const T* at) {
+  return bitcast<T>(__ldcs((const typename Word<sizeof(T)>::Type*)at));
+}
+template <class T> void store_passing(T* at, T x) {
+  using Type = typename Word<sizeof(T)>::Type;
+  __stcs((Type*)at, bitcast<Type>(x));
+}
+
 // ---- Reductions ----
 
 struct Sum {

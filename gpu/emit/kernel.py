@@ -21,12 +21,17 @@ from pullback.gpu.emit.values import ValueWriter
 from pullback.gpu.kernels.launch import Launch, ctype
 
 _SHORT_SUM = 16  # rows, which keep single precision and hide the cost of one addition in double
+_OVERLAPS_BELOW = 1 << 20  # points; a larger kernel hardly feels its launch, and gains from `__restrict__`
 
 
 class KernelWriter(ValueWriter, SumWriter):
     @cached_property
     def levels(self) -> list[int]:
         return stages(self.nodes)
+
+    @cached_property
+    def overlaps(self) -> bool:
+        return math.prod(self.space.rows + self.space.columns) < _OVERLAPS_BELOW
 
     def passes(self) -> list[Pass]:
         """A row that fits the registers keeps every value there from one pass to the next."""
@@ -39,19 +44,31 @@ class KernelWriter(ValueWriter, SumWriter):
         parts = ", ".join(map(self.name, sink.nodes))
         return parts if len(sink.nodes) == 1 else f"{{{parts}}}"
 
+    def passes_through(self, number: int) -> bool:
+        """Whether an access is the kernel's only one to each element of a buffer that need not be cached."""
+        access, space = self.space.accesses[number], self.space
+        once = self.sizes[access.buffer] == math.prod(space.rows + space.columns)
+        alone = sum(other.buffer == access.buffer for other in space.accesses) == 1
+        return access.buffer in space.passing and once and alone and max(self.levels) == 0
+
     def load(self, accesses: Iterable[int]) -> None:
         for access in sorted(accesses):
             self.line(f"{self.pack(access)} load{access}[{self.tiling.items}];")
             with self.each_item():
                 if is_packed(self.space.accesses[access], self.tiling.vector):
-                    self.line(f"load{access}[k] = *(const {self.pack(access)}*)&{self.element(access)};")
+                    read = "load_passing" if self.passes_through(access) else "*"
+                    self.line(
+                        f"load{access}[k] = {read}((const {self.pack(access)}*)&{self.element(access)});"
+                    )
                 else:
                     with self.each_lane():
                         self.line(f"load{access}[k].v[j] = {self.element(access, ' + j')};")
 
     def store(self, access: int) -> None:
         if is_packed(self.space.accesses[access], self.tiling.vector):
-            self.line(f"if (live && inside) *({self.pack(access)}*)&{self.element(access)} = store{access};")
+            write = "store_passing({}, {})" if self.passes_through(access) else "*{} = {}"
+            at = f"({self.pack(access)}*)&{self.element(access)}"
+            self.line(f"if (live && inside) {write.format(at, f'store{access}')};")
         else:
             with self.each_lane():
                 self.line(f"if (live && inside) {self.element(access, ' + j')} = store{access}.v[j];")
@@ -89,7 +106,8 @@ class KernelWriter(ValueWriter, SumWriter):
 
     def visit_row(self) -> None:
         self.line("const bool live = first + ty < rows;")
-        self.indices("r", "live ? first + ty : rows - 1", self.space.rows)
+        row = "rows - 1 - (first + ty)" if self.space.backwards else "first + ty"
+        self.indices("r", f"live ? {row} : rows - 1", self.space.rows)
         for i, access in enumerate(self.space.accesses):
             offset = self.parameter(f"offset{i}", access.offset) if access.offset else "0"
             self.line(f"const I row{i} = {' + '.join([offset, *self.terms(i, 'r', access.rows)])};")
@@ -141,8 +159,12 @@ class KernelWriter(ValueWriter, SumWriter):
 
     def body(self) -> None:
         tiling, reduces = self.tiling, max(self.levels) > 0
-        self.parameter("rows", math.prod(self.space.rows))
-        self.parameter("columns", math.prod(self.space.columns))
+        self.lines += ["pb::await_earlier();"] * self.overlaps
+        for name, sizes in (("rows", self.space.rows), ("columns", self.space.columns)):
+            self.line(f"const I {name} = {self.parameter(f'all_{name}', math.prod(sizes))};")
+        if self.sized:
+            self.line(f"__builtin_assume(blockIdx.x < {tiling.grid[0]} && blockIdx.y < {tiling.grid[1]});")
+            self.line(f"__builtin_assume(threadIdx.x < {tiling.threads});")
         shift = tiling.across.bit_length() - 1  # only a reduction within rows needs it at compile time
         self.line(f"const int shift = {shift if reduces else self.parameter('log_across', shift, 'int')};")
         self.line(f"const int across = 1 << shift, down = {tiling.threads} >> shift;")
@@ -171,7 +193,8 @@ class KernelWriter(ValueWriter, SumWriter):
                     self.accumulator(f"short{i}_{part}", sink.reducer, self.nodes[n].dtype, False, count)
         self.lines += ["int turns = 0;"] * bool(self.short)
         light = not reduces and len(self.nodes) < 16 and any(sink.kind == "columns" for sink in self.sinks)
-        loop = "for (I first = I(blockIdx.y) * down; first < rows; first += I(gridDim.y) * down)"
+        blocks = f"I({tiling.grid[1] if self.sized else 'gridDim.y'})"
+        loop = f"for (I first = I(blockIdx.y) * down; first < rows; first += {blocks} * down)"
         with self.block(f"#pragma unroll {4 if light else 1}", loop):
             self.visit_row()
             if self.short:
@@ -195,11 +218,12 @@ class KernelWriter(ValueWriter, SumWriter):
         operands = len(self.buffers) - len(self.sinks)
         shared = {i for result, operand in self.space.overwrites for i in (operands + result, operand)}
         suffixes = dict.fromkeys(shared, "*") | dict.fromkeys(by_value, "")
+        pointer = "*" if self.overlaps else "* __restrict__"
         declared = [
-            f"{'const ' * (i < operands)}{ctype(dtype)}{suffixes.get(i, '* __restrict__')} b{i}"
+            f"{'const ' * (i < operands)}{ctype(dtype)}{suffixes.get(i, pointer)} b{i}"
             for i, dtype in enumerate(self.buffers)
         ]
-        declared += [f"{ctype(p.dtype)}* __restrict__ partial{i}" for i, p in enumerate(self.partials)]
+        declared += [f"{ctype(p.dtype)}{pointer} partial{i}" for i, p in enumerate(self.partials)]
         args = [...] * len(declared) + [value for _, value in self.parameters.values()]
         declared += [f"{kind} {name}" for name, (kind, _) in self.parameters.items()]
         index, threads = self.index_type(), self.tiling.threads
@@ -207,4 +231,4 @@ class KernelWriter(ValueWriter, SumWriter):
         bounds = f"__launch_bounds__({threads}, {self.tiling.residents})"
         head = f"__global__ void {bounds} fused({', '.join(declared)})"
         source = "\n".join([HEADER + types, *self.functions, head, *self.lines])
-        return Launch(source, "fused", self.tiling.grid, threads, tuple(args))
+        return Launch(source, "fused", self.tiling.grid, threads, tuple(args), overlaps=self.overlaps)

@@ -60,6 +60,8 @@ class SumWriter(Text):
 
     def reduce_rows(self, numbers: Sequence[int], only_barrier: bool) -> None:
         """Combine the threads' accumulators, so that every thread of a row has the row's results."""
+        if not numbers:
+            return
         across, down = self.tiling.across, self.tiling.down
         first, last = (min(down, 32), 32) if self.tiling.rows_first else (1, min(across, 32))
         lanes = last // first if across > 1 else 1
@@ -116,5 +118,5 @@ def second_kernel(partials: Sequence[Partials], buffers: Sequence[dt.DType]) -> 
         args += [rows, columns, width, blocks]
         blocks += ceil_div(columns, width)
     head = f"__global__ void __launch_bounds__(1024) second({', '.join(pointers + sizes)}) {{"
-    source = "\n".join([HEADER + head, *lines[::-1], "}"])
-    return Launch(source, "second", blocks, 1024, (*[...] * 2 * len(partials), *args))
+    source = "\n".join([HEADER + head, "  pb::await_earlier();", *lines[::-1], "}"])
+    return Launch(source, "second", blocks, 1024, (*[...] * 2 * len(partials), *args), overlaps=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -11,6 +12,13 @@ from pullback.gpu.emit.tiling import Tiling
 from pullback.gpu.kernels.launch import ctype, cuda_source
 
 HEADER = cuda_source(__file__, "fused.cuh") + '#line 1 "generated"\n'
+_SIZED_FROM = 1 << 14  # points; in a smaller kernel, the launch hides the arithmetic on indices
+
+
+def _is_worth_sizing(region: Region, space: Space) -> bool:
+    """Whether a loop would spend much of a kernel's time on indices, were its sizes arguments."""
+    indexes = len(space.rows) > 1 or len(space.columns) > 1 or any(n.kind == "index" for n in region.nodes)
+    return space.looped and indexes and math.prod(space.rows + space.columns) >= _SIZED_FROM
 
 
 class Text:
@@ -20,6 +28,7 @@ class Text:
         self.region = region
         self.nodes, self.sinks, self.buffers = region
         self.space, self.tiling, self.sizes = space, tiling, sizes
+        self.sized = _is_worth_sizing(region, space)
         self.lines: list[str] = []
         self.parameters: dict[str, tuple[str, Any]] = {}
 
@@ -34,7 +43,9 @@ class Text:
         self.lines[start:] = [f"  {line}" for line in self.lines[start:]] + ["}"]
 
     def parameter(self, name: str, value: Any, kind: str = "I") -> str:
-        """Pass `value` at run time, so that it is no part of the source."""
+        """Pass `value` at run time, so that it is no part of the source; a size may be compiled in."""
+        if self.sized and isinstance(value, int):
+            return f"{kind}({value})"
         self.parameters[name] = kind, value
         return name
 
@@ -73,8 +84,9 @@ class Text:
         """A loop of `k` over the thread's vectors in a tile."""
         items, vector = self.tiling.items, self.tiling.vector
         with self.block("#pragma unroll", f"for (int k = 0; k < {items}; ++k)"):
-            self.line(f"const I column = tile + (k * across + tx) * {vector};")
-            self.line("const bool inside = column < columns;")
+            self.line(f"const I ahead = tile + (k * across + tx) * {vector};")
+            self.line("const bool inside = ahead < columns;")
+            self.line(f"const I column = {f'columns - {vector} - ' * self.space.backwards}ahead;")
             self.indices("c", f"inside ? column : columns - {vector}", self.space.columns)
             yield
 

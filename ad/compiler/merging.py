@@ -1,0 +1,121 @@
+"""Moving a kernel up into the one that writes its operand.
+
+The fuser walks backwards, so a value with two readers joins the earlier one, and the later stays a kernel of
+its own. If that reads each element just where it is computed, and waits for nothing else, the two are one.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from pullback.compiler.addressing import Affine, Index
+from pullback.compiler.group import Group, Member, Result
+from pullback.core.program import Atom, Equation, Var
+
+Step = Group | Equation
+Renaming = Mapping[int, int]  # from the dimensions of one kernel to those of another
+_NEAR = 4  # steps that a kernel may move up. Its results live that much longer, as a checkpoint's must not
+
+
+def _reads(group: Group) -> Iterator[tuple[Atom, Index | None]]:
+    """What a kernel takes from memory, and where."""
+    computed = {(member.equation.outputs[0], member.at) for member in group.members}
+    operands = [operand for member in group.members for operand in member.operands]
+    return (read for read in (*operands, *(r.source for r in group.results)) if read not in computed)
+
+
+def _renamed(index: Index, dims: Renaming) -> Index:
+    return tuple(Affine(a.offset, tuple(sorted((dims[d], c) for d, c in a.terms))) for a in index)
+
+
+def _renaming(reader: Group, index: Index, writer: Group, at: Index) -> Renaming | None:
+    """Under which the reader's `index` of a value runs like the writer's, if both cover their kernels."""
+    dims = {a.terms[0][0]: b.terms[0][0] for a, b in zip(index, at) if len(a.terms) == len(b.terms) == 1}
+    complete = sorted(dims) == list(reader.dims) and sorted(dims.values()) == list(writer.dims)
+    return dims if complete and all(reader.sizes[d] == writer.sizes[dims[d]] for d in dims) else None
+
+
+def _has_room(writer: Group, reader: Group, columns: tuple[int, ...] | None) -> bool:
+    target = writer.target
+    buffers = len(writer.wanted | reader.wanted) + len(writer.results) + len(reader.results)
+    reductions, held = writer.reductions + reader.reductions, writer.held + reader.held
+    strided = writer.strided or reader.strided
+    if None not in (columns, writer.columns) and columns != writer.columns:
+        return False
+    return (
+        writer.weight + reader.weight <= target.max_nodes
+        and writer.ops + reader.ops <= target.max_ops
+        and buffers <= target.max_buffers
+        and reductions <= target.max_reductions
+        and not (reductions and held and (strided or held > target.max_held_bytes))
+    )
+
+
+def _absorb(writer: Group, reader: Group, reads: Sequence[tuple[Atom, Index | None]]) -> bool:
+    """Give the reader's work to the writer, whose results it `reads`, if that is possible."""
+    written: dict[Atom, Index] = {r.var: r.at for r in writer.results if not r.reducer}
+    pairs = [(index, written[atom]) for atom, index in reads if index is not None and atom in written]
+    if len(pairs) < len(reads):
+        return False
+    dims = next(filter(None, (_renaming(reader, index, writer, at) for index, at in pairs)), None)
+    if dims is None or any(_renamed(index, dims) != at for index, at in pairs):
+        return False
+    columns = None if reader.columns is None else tuple(dims[dim] for dim in reader.columns)
+    # Sums of columns are laid out in the order of the dimensions.
+    if not _has_room(writer, reader, columns) or list(columns or ()) != sorted(columns or ()):
+        return False
+
+    def moved(index: Index) -> Index:
+        return _renamed(index, dims)
+
+    writer.members[:0] = [
+        Member(equation, moved(at), [(atom, index and moved(index)) for atom, index in operands], window)
+        for equation, at, operands, window in reader.members
+    ]
+    writer.results[:0] = [
+        Result(var, moved(at), frozenset(dims[dim] for dim in over), (atom, moved(index)), reducer)
+        for var, at, over, (atom, index), reducer in reader.results
+    ]
+    writer.columns = writer.columns if columns is None else columns
+    writer.wanted |= reader.wanted - written.keys()
+    writer.weight += reader.weight
+    writer.ops += reader.ops
+    writer.reductions += reader.reductions
+    writer.held += reader.held
+    writer.strided |= reader.strided
+    return True
+
+
+def merged(steps: Sequence[Step], aliases: Mapping[Var, Equation], outputs: Collection[Atom]) -> list[Step]:
+    """The steps, in order, with each kernel inside the last one that it waits for, where that can be."""
+
+    def root(atom: Atom) -> Atom:
+        while isinstance(atom, Var) and atom in aliases:
+            atom = aliases[atom].inputs[0]
+        return atom
+
+    kept: list[Step] = []
+    writers: dict[Atom, int] = {}
+    uses = Counter(map(root, outputs))
+    for step in steps:
+        if isinstance(step, Equation):
+            uses.update(map(root, step.inputs))
+            writers.update(dict.fromkeys(step.outputs, len(kept)))
+            kept.append(step)
+            continue
+        reads = [(atom, index, writers.get(root(atom), -1)) for atom, index in _reads(step)]
+        place = max((at for _, _, at in reads), default=-1)
+        writer = kept[place] if place >= 0 else None
+        latest = [(atom, index) for atom, index, at in reads if at == place]
+        if isinstance(writer, Group) and len(kept) - place <= _NEAR and _absorb(writer, step, latest):
+            reads = [read for read in reads if read[2] != place]
+        else:
+            place = len(kept)
+            kept.append(step)
+        uses.update(root(atom) for atom, _, _ in reads)
+        writers.update(dict.fromkeys((result.var for result in step.results), place))
+    for step in kept:
+        if isinstance(step, Group):  # what only the absorbed kernels read need not be stored
+            step.results = [result for result in step.results if uses[result.var]] or step.results
+    return kept

@@ -112,9 +112,7 @@ class Launcher:
                 f"this device has {function.max_shared} left for a block"
             )
         pointers = (ctypes.c_void_p * len(launch.args))()
-        fixed = encode_all(
-            launch.name, function.parameters, [self._resolve(a, pointers) for a in launch.args]
-        )
+        fixed = encode_all(launch.name, function.parameters, [self.resolve(a, pointers) for a in launch.args])
         varying = [parameter for parameter, data in zip(function.parameters, fixed) if data is None]
         codes = [*map(struct_code, varying), *"Q" * ignored]
         layout = struct.Struct("=" + "".join(codes))
@@ -140,10 +138,13 @@ class Launcher:
 
         return pack_complex, pointers
 
-    def _resolve(self, arg: Any, owner: object) -> Any:
+    def resolve(self, arg: Any, owner: object) -> Any:
+        """The number that a kernel gets for a `Failure` or `STATUS`. A failure's lasts as long as `owner`."""
         failures = self._queue.failures
         if isinstance(arg, Failure):
             code = failures.add(arg)
             self._queue.release_with(owner, partial(failures.forget, code))
             return code
         return failures.address if arg is STATUS else arg
+
+    _resolve = resolve

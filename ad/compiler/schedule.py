@@ -25,10 +25,13 @@ def into_kernels(program: Program, target: Target, scalars: frozenset[int] = fro
     """The last passes. Most CPU programs never need them, so start-up does not load them."""
     from pullback.compiler.components import split_components
     from pullback.compiler.fuse import fuse
+    from pullback.compiler.groups.agenda import group_steps
+    from pullback.compiler.groups.copies import tabulate_copies
     from pullback.compiler.locality import for_the_cache
     from pullback.compiler.loops.whole import whole_loops
     from pullback.compiler.products import open_products
 
     program = open_products(whole_loops(program, target.kind, target.loops), target)
     program = split_components(in_fusible_forms(program, target), target)
-    return for_the_cache(fuse(program, target, scalars), target.cache)
+    program = for_the_cache(fuse(tabulate_copies(program, target), target, scalars), target.cache)
+    return program if scalars else group_steps(program, target)  # a group takes no operand by value

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from pullback.compiler.groups.limits import GroupLimits
 from pullback.compiler.loops.limits import LoopLimits
 from pullback.core.engine import BackendKind
 from pullback.core.primitive import AnyOp, Rule
@@ -63,6 +64,7 @@ class Target(NamedTuple):
     strided_rate: float | None  # of a kernel that takes any strides, if there is one
 
     loops: LoopLimits  # on those that are one kernel
+    groups: GroupLimits = GroupLimits()  # of independent small steps, which run together
 
     cache: float = float("inf")  # bytes in the last level, if kernels can steer what it keeps
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from pullback.compiler.groups.ops import copies, grouped
 from pullback.compiler.loops.op import loop_kernel
 from pullback.compiler.region import fused as _fused
 from pullback.core.engine import BackendKind
@@ -13,6 +14,7 @@ from pullback.ops import (
     cumulative as _cumulative,
     gather,
     order,
+    pooling,
     reduce,
     sort as _sort,
     views,
@@ -43,6 +45,10 @@ _PLANS: dict[AnyOp, str] = {
     order.argsort: "sort:plan_argsort",
     _sort.sort: "sort:plan_sort",
     _sort.searchsorted: "sort:plan_search",
+    pooling.pool: "pooling:plan_pool",
+    pooling.pool_winners: "pooling:plan_winners",
+    pooling.pool_pick: "pooling:plan_pick",
+    pooling.pool_share: "pooling:plan_share",
     _control.scan_op: "scan:plan",
     _control.while_op: "control:plan_while",
     _control.cond_op: "control:plan_cond",
@@ -71,6 +77,8 @@ def implement_core(core: Family) -> None:
     """Give the core's ops their CUDA implementations."""
     for op, path in _PLANS.items():
         core.implement(op, BackendKind.CUDA, lazy(f"{__name__}.{path}"))
+    core.implement(grouped, BackendKind.CUDA, lazy("pullback.gpu.groups.steps:plan_group"))
+    core.implement(copies, BackendKind.CUDA, lazy("pullback.gpu.groups.steps:plan_copies"))
     core.implement(loop_kernel, BackendKind.CUDA, lazy("pullback.gpu.loops.step:plan"))
     for op, decomposition in _DECOMPOSITIONS.items():
         core.decompose(op, BackendKind.CUDA, decomposition)

@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from pullback.core.dtypes import DType, is_complex, is_inexact
+from pullback.core.dtypes import DType, is_complex, is_inexact, real_of
 from pullback.core.spec import Spec
 from pullback.cpu.assembler import Address, Assembler, Routine, Stepping, blas_shares
 from pullback.cpu.fortran import Fortran
+from pullback.cpu.machine import vector_lanes
 from pullback.cpu.segment import decomposed
 from pullback.cpu.threads import thread_count
+from pullback.cpu.tiled import tiling
 from pullback.ops import views
 from pullback.ops.contract import multiplied_and_summed
-from pullback.ops.gemm import ADJOINT, PLAIN, Arrangement, Conj, Gemm, Labels, arrange, extent
+from pullback.ops.gemm import ADJOINT, PLAIN, Arrangement, Conj, Gemm, Labels, arrange, extent, strided_axes
 
 _CALL = 200  # cycles
 _LEAST = 64  # multiply-adds that make a call worthwhile
@@ -99,6 +101,15 @@ def _rearranging(arrangement: Arrangement, dtype: DType) -> Routine:
     return Routine(label, emit, arrangement.scratch + max((copy.scratch for copy in copies), default=0))
 
 
+def library_cycles(arrangement: Arrangement, dtype: DType) -> float:
+    """BLAS copies both operands into panels, and clears the result."""
+    m, n, k, item = arrangement.gemm.m, arrangement.gemm.n, arrangement.gemm.k, dtype.itemsize
+    parts, lanes = 1 + is_complex(dtype), vector_lanes(real_of(dtype))
+    products = parts**2 * max(m, lanes) * max(n, 4) * k / (1.7 * lanes)
+    call = 2 * _CALL + products + (m * k + k * n + m * n) * item / 8
+    return extent(arrangement.gemm.loops) * call + sum(1.5 * p.source.size for p in arrangement.permutations)
+
+
 def contract(a: Spec, b: Spec, *, labels: Labels, conj: Conj) -> Routine | None:
     sizes = dict(zip(labels[0] + labels[1], a.shape + b.shape))
     if is_inexact(a.dtype) and a.size and b.size:
@@ -106,5 +117,8 @@ def contract(a: Spec, b: Spec, *, labels: Labels, conj: Conj) -> Routine | None:
         gemm = arrangement.gemm
         small = gemm.m * gemm.n * gemm.k < _LEAST and extent(gemm.loops) > 16
         if not small and gemm.k > 1 and gemm.m * gemm.n > 1:
+            own = tiling(strided_axes(labels, sizes), a.dtype, conj)
+            if min(gemm.m, gemm.n) > 1 and own.fits and own.cycles() < library_cycles(arrangement, a.dtype):
+                return own.routine()
             return _rearranging(arrangement, a.dtype) if gemm.fits_32_bits else None
     return decomposed(multiplied_and_summed, a, b, labels=labels, conj=conj)

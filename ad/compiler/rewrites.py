@@ -70,6 +70,12 @@ def _slice_of_one_part(x: Tensor, *, starts: Shape, steps: Shape, shape: Shape) 
     return None
 
 
+@assemble.unslice.def_rewrite
+def _whole_unslice(x: Tensor, *, starts: Shape, steps: Shape, shape: Shape) -> Tensor | None:
+    """A slice that fills the result can only flip axes, and so is its own inverse."""
+    return views.slice_(x, starts=starts, steps=steps, shape=shape) if x.shape == shape else None
+
+
 @views.lookup.def_rewrite
 def _lookup(x: Tensor, index: Tensor) -> Tensor | None:
     value = literal(0, x.dtype) if not x.size else reshaped(x, ()) if x.size == 1 else _uniform(x)

@@ -31,6 +31,7 @@ from pullback.core.dtypes import (
     real_of,
     traits,
 )
+from pullback.core.eager import is_eager
 from pullback.core.engine import BackendKind
 from pullback.core.failure import Failure
 from pullback.core.primitive import MultiPrimitive, Primitive, Unbatched
@@ -104,6 +105,7 @@ __all__ = [
     "is_bool",
     "is_complex",
     "is_differentiable",
+    "is_eager",
     "is_float",
     "is_inexact",
     "is_integer",

@@ -144,6 +144,23 @@ def new_offsets(adapter):
     }
 
 
+def new_shapes(adapter):
+    """No shape occurs twice."""
+
+    def bursts():
+        sizes = [range(100 + burst, 300, 5) for burst in range(5)]
+        return [[[adapter.to_device(np.ones(s)) for s in ((n, 40), 40)] for n in burst] for burst in sizes]
+
+    steps = {
+        "x+v": lambda x, v: x + v,
+        "sum(0)": lambda x, v: x.sum(0),
+        "sum(1)": lambda x, v: x.sum(1),
+        "x@v": lambda x, v: x @ v,
+        "x.T@x": lambda x, v: x.T @ x,
+    }
+    return {f"{name} us": per_item(adapter, lambda xs, f=f: f(*xs), bursts()) for name, f in steps.items()}
+
+
 def rk4_gradient(adapter):
     xp, steps, h = adapter.xp, 100, 0.01
 
@@ -224,7 +241,7 @@ def importing(module):
 
 COMPILERS = ("jax", "pullback", "pullback-compiled")
 EAGER = ("torch", "pullback-eager")
-ON_ANY_DEVICE = ("small_ops", "new_offsets", "rk4_gradient", "tebd_sweep")
+ON_ANY_DEVICE = ("small_ops", "new_offsets", "new_shapes", "rk4_gradient", "tebd_sweep")
 MEASURES = {
     "gradient_2500_ops": (partial(long_gradient, ops=2_500), COMPILERS),
     "gradient_10000_ops": (partial(long_gradient, ops=10_000), COMPILERS),
@@ -232,6 +249,7 @@ MEASURES = {
     "eager_op": (eager_op, EAGER),
     "small_ops": (small_ops, EAGER),
     "new_offsets": (new_offsets, EAGER),
+    "new_shapes": (new_shapes, EAGER),
     "rk4_gradient": (rk4_gradient, EAGER),
     "tebd_sweep": (tebd_sweep, EAGER),
     "eager_100000_ops": (eager_chain, EAGER),

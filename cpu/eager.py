@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy import asarray
@@ -14,12 +14,14 @@ from pullback.core.engine import Apply, BackendKind, Engine, Resize, Signature
 from pullback.core.primitive import AnyOp, Rule
 from pullback.core.program import Program
 from pullback.core.registry import registry
-from pullback.core.spec import Spec, shared_shape, spec_of
+from pullback.core.spec import Shape, Spec, broadcast_shapes, picker, spec_of
 from pullback.core.tensor import Tensor
 from pullback.cpu.interpreter import QUIET, plan_step
 from pullback.errors import OutOfMemoryError, PullbackError
 from pullback.ops import core, views
+from pullback.ops.contract import contract_op
 from pullback.ops.elementwise import Elementwise
+from pullback.ops.reduce import Reduction
 
 _VIEWS = (views.reshape, views.transpose)  # they neither compute nor, as a rule, allocate
 _BASIC = frozenset([int, slice, type(None), type(...)])
@@ -50,17 +52,44 @@ def any_size(engine: Engine, signature: Signature) -> Resize | None:
     if not (_is_core(op) and (plan := cell.plan)) or cell.decomposition:
         return None
     applying = _view if op in _VIEWS else _BY_ARITY.get(len(operands), _general)
-    elementwise = plan(*operands, **params) if isinstance(op, Elementwise) else None
+    sizeless = isinstance(op, Elementwise | Reduction) or op is views.transpose
+    run, shape_of = plan(*operands, **params) if sizeless else None, _shape_rule(signature)
+    if run and not result.ndim:
+        apply = applying(run, op, result, engine)
+        return lambda specs: apply if specs[0].size else None
 
     def resize(specs: Sequence[Spec]) -> Apply | None:
-        if elementwise and (shape := shared_shape(specs)) is not None:
-            return applying(elementwise, op, spec_of(shape, result.dtype), engine)
-        (spec,) = op.infer(specs, params)
+        spec = spec_of(shape_of(specs), result.dtype)
         if not (spec.size and specs[0].size):
             return None
-        return applying(elementwise or plan(*specs, **params), op, spec, engine)
+        return applying(run or plan(*specs, **params), op, spec, engine)
 
     return resize
+
+
+def _shape_rule(signature: Signature) -> Callable[[Sequence[Spec]], Shape]:
+    """The result's shape, without the op's checks of what no size changes."""
+    op, params = signature.op, signature.params
+
+    def inferred(specs: Sequence[Spec]) -> Shape:
+        return op.infer(specs, params)[0].shape
+
+    if isinstance(op, Elementwise):
+        return lambda specs: broadcast_shapes(op.name, *[x.shape for x in specs])
+    if op is views.transpose:
+        permuted = picker(params["axes"])
+        return lambda specs: permuted(specs[0].shape)
+    if op is not contract_op:
+        return inferred
+    left, right, out = params["labels"]
+    terms = left + right
+    firsts, results = (picker([terms.index(label) for label in labels]) for labels in (terms, out))
+
+    def contracted(specs: Sequence[Spec]) -> Shape:
+        sizes = specs[0].shape + specs[1].shape
+        return results(sizes) if firsts(sizes) == sizes else inferred(specs)
+
+    return contracted
 
 
 def reshape(engine: Engine, x: Tensor, spec: Spec) -> Tensor | None:

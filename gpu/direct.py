@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 from pullback.gpu.lowering import Lowered
@@ -35,12 +37,15 @@ def _unrolled(lowered: Lowered) -> Body:
     lines = [f"def body({', '.join(f'v{slot}' for slot in inputs)}):"]
     terms = [f"v{slot}" if slot in lowered.scalars else f"v{slot}.ptr" for slot in inputs]
     for slot, size in zip(lowered.result_slots, lowered.result_sizes):
-        scope[f"allocate{slot}"] = pool.allocator(size)
-        lines.append(f"v{slot} = allocate{slot}({size})")
+        scope[f"allocate{slot}"], scope[f"size{slot}"] = pool.allocator(size), size
+        lines.append(f"v{slot} = allocate{slot}(size{slot})")
         terms.append(f"v{slot}.ptr")
     if lowered.offsets:
-        lines.append(f"held = workspace({lowered.arena_size}); arena = held.ptr")
-    terms += [f"arena + {offset}" for offset in lowered.offsets]
+        scope["arena_size"] = lowered.arena_size
+        lines.append("held = workspace(arena_size); arena = held.ptr")
+    for slot, offset in enumerate(lowered.offsets, len(terms)):
+        scope[f"offset{slot}"] = offset
+        terms.append(f"arena + offset{slot}")
     for slot, value in enumerate(lowered.fixed, len(terms)):
         scope[f"fixed{slot}"], scope[f"v{slot}"] = value, lowered.constants.get(slot)
         terms.append(f"fixed{slot}")
@@ -49,8 +54,14 @@ def _unrolled(lowered: Lowered) -> Body:
         lines.append(f"run{index}({', '.join(terms[slot] for slot in reads + writes)})")
     outputs = [f"upload(v{slot})" if slot in lowered.scalars else f"v{slot}" for slot in lowered.outputs]
     lines.append(f"return [{', '.join(outputs)}]")
-    exec(compile("\n    ".join(lines), "<pullback CUDA program>", "exec"), scope)
+    exec(_code("\n    ".join(lines)), scope)
     return scope.pop("body")  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(256)
+def _code(source: str) -> CodeType:
+    """The source holds no size, so a new shape does not wait for Python's compiler."""
+    return compile(source, "<pullback CUDA program>", "exec")
 
 
 def allocate(lowered: Lowered, inputs: Sequence[Any]) -> tuple[list[Any], list[Buffer], Buffer]:

@@ -63,7 +63,7 @@ def size(x: ArrayLike, /, axis: Axes = None) -> int:
 def reshape(x: ArrayLike, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
     """The same elements in another shape. One size may be -1. `copy` has no effect on immutable values."""
     x, shape = operand(x), as_shape("reshape", shape)
-    if min(shape, default=0) < 0:
+    if shape and min(shape) < 0:
         rest = -math.prod(shape)
         if [n for n in shape if n < 0] != [-1] or not rest or x.size % rest:
             raise ShapeError(f"reshape: no one size in place of -1 makes shape {shape} hold {x.spec}")

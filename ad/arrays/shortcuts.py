@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from marshal import dumps
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from pullback.core import dtypes as dt
-from pullback.core.caching import BoundedCache
-from pullback.core.eager import EAGER, Plan, params_key, plan_for, plans
-from pullback.core.primitive import Primitive
+from pullback.core.caching import BoundedCache, params_key
+from pullback.core.eager import EAGER, Plan, plan_cache, plan_for, plans, resizer
+from pullback.core.engine import Resize
+from pullback.core.primitive import AnyOp, Params, Primitive
 from pullback.core.staging import stage
 from pullback.core.state import state
 from pullback.core.tensor import Tensor
-from pullback.errors import PullbackError
+from pullback.errors import PullbackError, ShapeError
 from pullback.ops.views import literal
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -76,6 +77,30 @@ def of_two(op: Primitive, general: Binary, reflected: bool = False) -> Binary:
     return functools.wraps(general)(call)
 
 
+class _AnySize(NamedTuple):
+    """The one op that a call comes to, whatever the sizes of its tensors."""
+
+    op: AnyOp
+    params: Params
+    resize: Resize | None
+    traced: Plan | None  # if the tensors are not plain
+
+    def plan(self, tensors: Sequence[Tensor]) -> Plan | None:
+        """None leaves sizes that do not fit to the function, which words the error or broadcasts them."""
+        specs = [x.spec for x in tensors]
+        try:
+            if self.traced:
+                self.op.infer(specs, self.params)
+                return self.traced
+            apply = self.resize and self.resize(specs)
+            return Plan(apply) if apply else plan_for(self.op, tensors, self.params)
+        except ShapeError:
+            return None
+
+
+_any_size: BoundedCache[Hashable, _AnySize] = plan_cache(4096)
+
+
 def planned(function: F) -> F:
     """For a function of a tensor and static options: where a call comes to one op, remember which."""
 
@@ -91,8 +116,8 @@ def planned(function: F) -> F:
         if plan := plans.get(key):
             return plan.apply(x)
         any_size = function, options, x.spec.dtype, x.spec.ndim, key[-1]
-        if (plan := plans.get(any_size)) and x.spec.size:
-            return plans.put(key, plan_for(plan.op, (x,), plan.params)).apply(x)
+        if x.spec.size and (known := _any_size.get(any_size)) and (plan := known.plan((x,))):
+            return plans.put(key, plan).apply(x)
         return _learning(key, any_size, function, (x,), args, kwargs)
 
     return cast(F, call)
@@ -113,7 +138,15 @@ def planned_pair(function: F) -> F:
         key = function, options, a.spec, b.spec, plain and a.engine, plain and b.engine
         if plan := plans.get(key):
             return plan.apply(a, b)
-        return _learning(key, None, function, (a, b), args, kwargs)
+        any_size = function, options, a.spec.dtype, b.spec.dtype, a.spec.ndim, b.spec.ndim, *key[-2:]
+        if (
+            a.spec.size
+            and b.spec.size
+            and (known := _any_size.get(any_size))
+            and (plan := known.plan((a, b)))
+        ):
+            return plans.put(key, plan).apply(a, b)
+        return _learning(key, any_size, function, (a, b), args, kwargs)
 
     return cast(F, call)
 
@@ -130,7 +163,7 @@ def _learning(
 
     `any_size` is the key without its sizes, for an op whose parameters hold none.
     """
-    result, digest = function(*tensors, *args, **kwargs), hash(any_size or key)
+    result, digest = function(*tensors, *args, **kwargs), hash(any_size)
     if _sightings.put(digest, _sightings.get(digest, 0) + 1) % _RETRY_AFTER != _LEARN_AT:
         return result
     if key[-1] is None or not isinstance(params_key({"": args, **kwargs}), bytes):
@@ -143,9 +176,10 @@ def _learning(
         (program.inputs, program.outputs)
     ]:
         op, _, _, params = program.equations[0]
-        traced = Plan(functools.partial(op, **params), op, params)
+        traced = Plan(functools.partial(op, **params))
         plans.put(key, plan_for(op, tensors, params) if key[-1] else traced)
-        if any_size and key[-1] and op.takes_any_size:
-            plans.put(any_size, traced)
+        if op.takes_any_size:
+            resize = resizer(op, tensors, params, params_key(params)) if key[-1] else None
+            _any_size.put(any_size, _AnySize(op, params, resize, None if key[-1] else traced))
         _sightings.put(digest, 0)
     return result

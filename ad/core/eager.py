@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from pullback.core.caching import BoundedCache, held_bytes, params_key as params_key
+from pullback.core.caching import BoundedCache, held_bytes, params_key
 from pullback.core.devices import common_engine, resolve
 from pullback.core.engine import Apply, Engine, Resize, Signature
 from pullback.core.primitive import AnyOp, Params
@@ -21,17 +21,24 @@ class Plan(NamedTuple):
     """How one op runs on plain tensors of certain specs and engines."""
 
     apply: Apply  # takes the operands, and gives what the op does
-    op: AnyOp
-    params: Params
 
 
 _NONE: frozenset[int] = frozenset()
 _SMALL = 1 << 16  # elements, below which planning takes longer than computing
 _HOT_CALLS = 32  # of a decomposition; its program costs about as much to make as it saves in so many
 
-plans: BoundedCache[Hashable, Plan] = BoundedCache(16384)
-_compiled: BoundedCache[Hashable, Plan] = BoundedCache(256)  # these hold whole programs
-_resizers: BoundedCache[Hashable, Resize | None] = BoundedCache(4096)
+_caches: list[BoundedCache[Hashable, Any]] = []
+
+
+def plan_cache(capacity: int) -> BoundedCache[Hashable, Any]:
+    """A new cache of what holds plans, which `forget_plans` empties."""
+    _caches.append(BoundedCache(capacity))
+    return _caches[-1]
+
+
+plans: BoundedCache[Hashable, Plan] = plan_cache(16384)
+_compiled: BoundedCache[Hashable, Plan] = plan_cache(256)  # these hold whole programs
+_resizers: BoundedCache[Hashable, Resize | None] = plan_cache(4096)
 
 
 def plan_for(op: AnyOp, operands: Sequence[Tensor], params: Params, name: Hashable = None) -> Plan:
@@ -49,29 +56,26 @@ def plan_for(op: AnyOp, operands: Sequence[Tensor], params: Params, name: Hashab
     except TypeError as error:
         raise op.unhashable(error) from None
     if plan is None:
-        apply = _resized(op, operands, params, name) if placed and op.takes_any_size else None
-        plan = Plan(apply or _planned(op, operands, params), op, params)
+        resize = placed and op.takes_any_size and resizer(op, operands, params, name)
+        plan = Plan((resize and resize([x.spec for x in operands])) or _planned(op, operands, params))
         cache.put(key, plan, held_bytes(tuple(params.values())) if op.compiled else 0)
     return plan
 
 
-def _resized(op: AnyOp, operands: Sequence[Tensor], params: Params, name: Hashable) -> Apply | None:
-    """What does the op, if the engine has a plan for operands that differ from these only in their sizes."""
-    parts, specs = [op, name], []
+def resizer(op: AnyOp, operands: Sequence[Tensor], params: Params, name: Hashable) -> Resize | None:
+    """What plans the op for operands that differ from these only in their sizes, if the engine has that."""
+    parts = [op, name]
     for x in operands:
         parts += x.spec.dtype, x.spec.ndim, x.engine
-        specs.append(x.spec)
     key = tuple(parts)
     try:
-        resize = _resizers[key]
+        return _resizers[key]
     except KeyError:
-        home, given = common_engine(op.name, operands), tuple(specs)
-        scalars = frozenset([i for i, x in enumerate(operands) if x.engine is None])
-        if home is None or any(given[i].ndim for i in scalars):
-            return None
-        signature = Signature(op, given, op.infer(given, params), params, scalars)
-        resize = _resizers.put(key, home.any_size(signature))
-    return resize and resize(specs)
+        home, specs = common_engine(op.name, operands), tuple([x.spec for x in operands])
+    scalars = frozenset([i for i, x in enumerate(operands) if x.engine is None])
+    if home is None or any(specs[i].ndim for i in scalars):
+        return None
+    return _resizers.put(key, home.any_size(Signature(op, specs, op.infer(specs, params), params, scalars)))
 
 
 def _planned(op: AnyOp, operands: Sequence[Tensor], params: Params) -> Apply:
@@ -167,6 +171,5 @@ def is_eager(tensors: Sequence[Tensor]) -> bool:
 
 def forget_plans() -> None:
     """Drop every cached plan, with the device memory that it holds."""
-    plans.clear()
-    _compiled.clear()
-    _resizers.clear()
+    for cache in _caches:
+        cache.clear()

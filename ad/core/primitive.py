@@ -41,7 +41,7 @@ class Op(Generic[R]):
 
     multiple: ClassVar[bool]
     takes_any_size = False  # its parameters hold no size, so an engine may have one plan for all sizes
-    starts_form = False  # its form rule runs even if no operand has a form
+    starts_form = False  # its form rule runs wherever a second derivative may follow, though no form is given
     postpones_jvp = False  # forward mode runs its jvp rule only if something reads the tangent
     stackable = False  # the compiler may run independent calls on equal shapes as one, by the batching rule
     groupable = False  # and those on unequal shapes side by side: in one launch, or as tasks for threads
@@ -69,17 +69,19 @@ class Op(Generic[R]):
         self.rewrites: list[Rule] = []
 
     def __call__(self, *operands: Tensor, **params: Any) -> R:
-        trace, formed = state.trace, self.starts_form
+        trace, newest, formed = state.trace, None, None
         try:
             for operand in operands:
-                if operand._trace.level > trace.level:
-                    trace = operand._trace
+                if operand._trace.level >= trace.level:
+                    trace, newest = operand._trace, operand
                 formed = formed or operand.form
         except AttributeError:
             kind = type(operand).__name__
             raise DTypeError(
                 f"{self.name}: operands must be tensors; convert the {kind} with asarray"
             ) from None
+        if self.starts_form and not formed and trace.level:
+            formed = newest is None or newest.derivative_order > 1
         if formed and self.form_rule and (result := self.form_rule(*operands, **params)) is not None:
             return result  # type: ignore[no-any-return]
         return trace.process(self, operands, params)  # type: ignore[no-any-return]

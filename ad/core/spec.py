@@ -6,7 +6,7 @@ import math
 import operator
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from pullback.core.dtypes import DType, DTypeLike, as_dtype
@@ -118,3 +118,10 @@ def dense_strides(shape: Shape) -> Shape:
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
     return tuple(strides)
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
+    """What selects those items of a tuple, as a tuple even if there is one or none."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1)) if positions else lambda _: ()

@@ -31,7 +31,9 @@ _MAX_DEPTH = 48  # ops that a trail goes back, and so keeps the operands of aliv
 _MAX_STEPS = 64  # tensors that one search visits; each may add a mask and a kink to the program
 _NEAR = 4  # ops that a search goes back if it only looks for visible squares
 
+_TRACED = Tracer, Var
 _SCALINGS = scalar.multiply, scalar.zmul
+_PRODUCTS = frozenset([scalar.square, scalar.multiply, contract_op])
 _QUOTIENTS = scalar.divide, scalar.zdiv
 _EXTREMA = scalar.maximum, scalar.minimum
 _LOGARITHMS = scalar.log, scalar.log2, scalar.log10, scalar.acos, scalar.acosh  # they are 0 at 1
@@ -67,33 +69,30 @@ def as_argument(x: Tensor) -> Tensor:
 
 def recorded(op: Primitive, *operands: Tensor, **params: object) -> Tensor | None:
     """The form rule that gives a result its `Origin`, where that may explain a zero."""
-    depth, squared, moving = -1, False, 0
+    depth, squared = -1, False
     for x in operands:
         if type(origin := x.form) is Origin:
             depth, squared = max(depth, origin.depth), squared or origin.squared
-        moving += isinstance(x, Tracer)
-    # A difference of two is where most zeros come from, and no trail tells whether they move together.
-    if op is scalar.subtract and moving == 2:
-        return None
-    is_square = _may_be_square(op, operands, params)
+    is_square = op in _PRODUCTS and _may_be_square(op, operands, params)
     if op is contract_op:  # a product of matrices is followed only to the squares that it weighs
-        if not (is_square or any(map(_is_product, operands))):
+        if not (is_square or (squared and any(map(_is_product, operands)))):
             return None
-    elif depth < 0 and not _starts_trail(op, operands):
+    elif op in _SHIFTS and not (is_literal(operands[0]) or is_literal(operands[1])):
+        # A difference of two is where most zeros come from, and no trail tells whether they move together.
+        if depth < 0 or op is scalar.subtract:
+            return None
+    elif depth < 0 and not op.starts_form:
         return None
     y = op.dispatch(*operands, **params)
-    if y.form is None and y.derivative_order > 1:
-        if is_square and depth >= _MAX_DEPTH // 2:  # it must leave room for the sum, up to the root
-            operands, depth = tuple(x.with_form(None) if x.form else x for x in operands), 0
-        if depth < _MAX_DEPTH:
-            y.form = Origin(op, operands, params, depth + 1, squared or is_square)
+    if is_square and depth >= _MAX_DEPTH // 2:  # it must leave room for the sum, up to the root
+        operands, depth = tuple(map(_bare, operands)), 0
+    if depth < _MAX_DEPTH and y.form is None and y.derivative_order > 1:
+        y.form = Origin(op, operands, params, depth + 1, squared or is_square)
     return y
 
 
-def _starts_trail(op: AnyOp, operands: Sequence[Tensor]) -> bool:
-    if op in _SHIFTS:
-        return is_literal(operands[0]) or is_literal(operands[1])
-    return op in _STARTS or op in _LOGARITHMS
+def _bare(x: Tensor) -> Tensor:
+    return x.with_form(None) if isinstance(x, Tracer) and x.form else x
 
 
 def _is_product(x: Tensor) -> bool:
@@ -101,12 +100,14 @@ def _is_product(x: Tensor) -> bool:
 
 
 def _may_be_square(op: AnyOp, operands: Sequence[Tensor | Atom], params: Params) -> bool:
-    if op is not scalar.multiply and op is not contract_op:
+    if op is scalar.square or op not in _PRODUCTS:
         return op is scalar.square
     a, b = operands
-    if a.spec.size != b.spec.size or not (isinstance(a, Tracer | Var) and isinstance(b, Tracer | Var)):
+    if a.spec.size != b.spec.size or not (isinstance(a, _TRACED) and isinstance(b, _TRACED)):
         return False
-    terms = zip(params.get("labels", ((), ())), operands)
+    if op is scalar.multiply:
+        return True
+    terms = zip(params["labels"], operands)
     left, right = ({label for label, size in zip(term, x.spec.shape) if size > 1} for term, x in terms)
     return left == right
 
@@ -145,7 +146,7 @@ def _call(*operands: Tensor, program: Program) -> Sequence[Tensor] | None:
     if is_staging():
         return tuple(program.evaluate(*operands))
     results = call.dispatch(*operands, program=program)  # compiled; only a root will ask for its ops
-    bare = [x.with_form(None) if x.form else x for x in operands]
+    bare = [_bare(x) for x in operands]
     for index, y in enumerate(results):
         if y.derivative_order > 1:
             y.form = Origin(call, bare, {"program": program}, 0, True, index)
@@ -196,7 +197,7 @@ def _search(start: _Lead) -> list[Watch]:
                 (found if isinstance(step, Watch) else queue).append(step)  # type: ignore[arg-type]
         elif reach is None:
             unseen = origin is None and steps < _NEAR
-            found.append(Watch(x.with_form(None) if origin else x, at, flat=True, unseen=unseen))
+            found.append(Watch(_bare(x), at, flat=True, unseen=unseen))
     return found
 
 
@@ -262,7 +263,7 @@ def _factors(a: Tensor, b: Tensor, at: Tensor, reach: int | None) -> Iterator[_L
         yield from (Watch(a, both), _Lead(a, both, _NEAR if reach is None else reach))
     if a is b:
         if reach is None:  # a square that is not 0 has been cancelled
-            yield Watch(a.with_form(None) if a.form else a, at & ~is_zero(a), flat=True)
+            yield Watch(_bare(a), at & ~is_zero(a), flat=True)
         return
     for x, other in (a, b), (b, a):
         if x.derivative_order and (reach is None or _shows_more(x)):

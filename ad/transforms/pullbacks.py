@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from pullback.core.caching import BoundedCache, held_bytes
+from pullback.core.caching import BoundedCache, held_bytes, params_key
 from pullback.core.devices import following
-from pullback.core.eager import EAGER, is_eager, params_key, plan_for
+from pullback.core.eager import EAGER, is_eager, plan_for
 from pullback.core.primitive import AnyOp, Params
 from pullback.core.program import Program
-from pullback.core.spec import Shape, Spec
+from pullback.core.spec import Shape, Spec, picker
 from pullback.core.staging import stage
 from pullback.core.state import setting, state
 from pullback.core.tensor import Tensor
@@ -53,13 +52,6 @@ class Pullback(NamedTuple):
         return self._replace(pull=self.pull.on_plain()) if isinstance(self.pull, _Derived) else self
 
 
-def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """What selects those items, as a sequence even if there is one or none."""
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return operator.itemgetter(slice(positions[0], positions[0] + 1)) if positions else lambda _: ()
-
-
 class _Staged:
     """An adjoint as one program, for one set of cotangents. It takes the saved values and then those."""
 
@@ -78,7 +70,7 @@ class _Staged:
         program, held, found = self._program, self._held, self._found
         run: Callable[..., Sequence[Tensor]] = program.evaluate
         if all(atom in program.inputs for atom in program.outputs):
-            pick = _picker([program.inputs.index(atom) for atom in program.outputs])
+            pick = picker([program.inputs.index(atom) for atom in program.outputs])
             run = lambda *values: pick(values)  # noqa: E731
         elif is_eager([*held, *values]):
             run = plan_for(replay, [*held, *values], {"program": program}, self).apply
@@ -245,7 +237,7 @@ def pullback_of(op: AnyOp, operands: Sequence[Tensor], params: Params, active: M
         site = params["axis"], specs[0].shape, params["unique"]
         return _pullbacks.put(key, Pullback(live, lambda values: (values[1], *site), _gather_back))
     if not any(live):
-        return _pullbacks.put(key, Pullback(live, _picker(()), lambda *_: ()))
+        return _pullbacks.put(key, Pullback(live, picker(()), lambda *_: ()))
     if not has_jvp(op, active):
         return None
     if op.jvp_rule:
@@ -253,4 +245,4 @@ def pullback_of(op: AnyOp, operands: Sequence[Tensor], params: Params, active: M
     else:
         saved, adjoint = _from_transpose_rules(op, specs, params, active)
     pull = _Derived(adjoint, max(spec.size for spec in (*specs, *results)), single=not op.multiple)
-    return _pullbacks.put(key, Pullback(live, _picker(saved), pull), nbytes + held_bytes([*params.values()]))
+    return _pullbacks.put(key, Pullback(live, picker(saved), pull), nbytes + held_bytes([*params.values()]))

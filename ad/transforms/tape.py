@@ -9,9 +9,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
+from pullback.core.caching import BoundedCache, params_key
 from pullback.core.devices import following
 from pullback.core.dtypes import is_float
-from pullback.core.eager import EAGER, is_eager, params_key, plan_for, plans
+from pullback.core.eager import EAGER, is_eager, plan_cache, plan_for
 from pullback.core.locks import ForkSafeLock
 from pullback.core.primitive import AnyOp, Params
 from pullback.core.staging import Staged, is_literal
@@ -104,8 +105,8 @@ class Taped(Tracer):
         """Each row of a short tensor, such as a state or some parameters, is taped only once."""
         rows: dict[int, Tensor] = vars(self).setdefault("rows", {})
         if index not in rows:
-            row, key = self.primal[index], (row_pull, self.spec, self.engine, index)
-            pull: Any = plans.get(key) or plans.put(key, row_pull(self.spec, index))  # type: ignore[arg-type]
+            row, key = self.primal[index], (self.spec, self.engine, index)
+            pull = _row_pulls.get(key) or _row_pulls.put(key, row_pull(self.spec, index))
             rows[index] = Taped(self._trace, row, Node(pull, (), (self.node,)))
         return rows[index]
 
@@ -185,10 +186,14 @@ def _identity(x: Tensor) -> Hashable:
 
 
 class _Plan(NamedTuple):
-    """How an op is computed and taped. It is kept with the eager plans, so that it goes when they do."""
+    """How an op is computed and taped."""
 
     apply: Callable[..., Tensor]
     pullback: Pullback
+
+
+_plans: BoundedCache[Hashable, _Plan] = plan_cache(8192)
+_row_pulls: BoundedCache[Hashable, NodePull] = plan_cache(4096)
 
 
 class Tape(boundary.Transform):
@@ -227,7 +232,7 @@ class Tape(boundary.Transform):
                 x = x.primal
             primals.append(x)
             key += taped, x._trace, x.spec, x.engine
-        plan: Any = plans.get(tuple(key)) if not op.compiled and self.simply_records() else None
+        plan = _plans.get(tuple(key)) if not op.compiled and self.simply_records() else None
         if plan is None:
             return self._planning(op, operands, params, primals, parents, tuple(key))
         apply, (live, save, pull) = plan
@@ -271,7 +276,7 @@ class Tape(boundary.Transform):
             return op.require(op.decomposition, "jvp or vjp")(*operands, **params)
         if is_eager(primals) and not (op.multiple or op.compiled):
             plan = _Plan(plan_for(op, primals, params).apply, pullback.on_plain())
-            plans.put(key, plan)  # type: ignore[arg-type]
+            _plans.put(key, plan)
             result: Any = plan.apply(*primals)
         else:
             result = op(*primals, **params)

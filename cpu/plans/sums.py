@@ -20,16 +20,20 @@ _WIDE_PLANE = 256  # elements, from which a call for each plane costs less than 
 
 
 def reduction(ufunc: np.ufunc, x: Spec, *, axes: Shape, keepdims: bool) -> Rule:
+    """It serves every size."""
     reduce: Rule = ufunc.reduce
-    dtype, wide = x.dtype, widened(x.dtype)
-    long_sum = ufunc is np.add and math.prod(x.shape[axis] for axis in axes) > _SHORT_SUM
-    if wide is dtype or not (long_sum or ufunc is np.multiply):
+    dtype, wide, is_sum = x.dtype, widened(x.dtype), ufunc is np.add
+    if wide is dtype or not (is_sum or ufunc is np.multiply):
         return lambda a: reduce(a, axes, dtype, None, keepdims)
     # NumPy sums pairwise only along contiguous memory.
-    pairwise = long_sum and axes[0] == x.ndim - len(axes) and _SUMS_PAIRWISE
+    pairwise = _SUMS_PAIRWISE and min(axes, default=x.ndim) == x.ndim - len(axes)
 
     def run(a: Array) -> Any:
-        if pairwise and a.flags.c_contiguous:
+        if is_sum and (
+            a.size <= _SHORT_SUM
+            or (pairwise and a.flags.c_contiguous)
+            or math.prod([a.shape[axis] for axis in axes]) <= _SHORT_SUM
+        ):
             return reduce(a, axes, dtype, None, keepdims)
         return reduce(a, axes, wide, None, keepdims).astype(dtype)
 

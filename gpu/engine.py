@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from pullback.compiler.carries import updating_in_place
-from pullback.compiler.schedule import schedule
+from pullback.compiler.fuse import with_own_buffers
+from pullback.compiler.schedule import into_kernels, schedule
 from pullback.core.engine import Apply, Executable, Resize, Signature
 from pullback.core.locks import ForkSafeLock, cached_property
 from pullback.core.program import Program
@@ -55,10 +56,15 @@ class CudaEngine(CudaDevice):
         return self.lower(program).as_step()
 
     def lower(
-        self, program: Program, scalars: frozenset[int] = frozenset(), state: slice = slice(0)
+        self, program: Program, scalars: frozenset[int] = frozenset(), state: slice = slice(0), rows: int = 0
     ) -> Lowered:
-        """A program as steps. In a loop's body, `state` picks the carries, which it may then overwrite."""
-        program = schedule(program, TARGET, scalars)
+        """A program as steps. In a loop's body, `state` picks the carries, which it may then overwrite.
+
+        Its last `rows` outputs are stacked, and so are written even if some buffer holds them already.
+        """
+        program = into_kernels(
+            with_own_buffers(schedule(program, TARGET, fusing=False), rows), TARGET, scalars
+        )
         if carries := program.inputs[state]:
             program = updating_in_place(program, carries)
         return self.guarded(Lowered)(self, program, scalars, carries)

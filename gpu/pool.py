@@ -35,12 +35,18 @@ class _Block:
 
 
 class Pool:
-    """Caches freed memory. Small buffers are kept apart, so that none of them pins a large block."""
+    """Caches freed memory. Small buffers are kept apart, so that none of them pins a large block.
+
+    So are large workspaces. A result that took a part of one would move the next, whose graphs would then be
+    recorded again.
+    """
 
     def __init__(self, index: int, limit: int | None) -> None:
         self.limit = limit
         self._index, self._reserved, self._peak = index, [0], 0
-        self._small, self._large = (cupy().cuda.memory.SingleDeviceMemoryPool(self._grow) for _ in range(2))
+        growers = self._grow, self._grow, self._outgrow
+        self._parts = [cupy().cuda.memory.SingleDeviceMemoryPool(grow) for grow in growers]
+        self._small, self._large, self._workspaces = self._parts
         self._workspace: Buffer = None
         self._workspace_size = -1
 
@@ -55,7 +61,7 @@ class Pool:
         """Memory for one run's temporaries. Runs share it, so its address seldom changes."""
         if nbytes > self._workspace_size:
             if nbytes > _MAX_WORKSPACE:
-                return self.allocate(nbytes)
+                return self._workspaces.malloc(nbytes)
             self._workspace, self._workspace_size = None, -1
             self._workspace, self._workspace_size = self.allocate(nbytes), nbytes
         return self._workspace
@@ -66,12 +72,17 @@ class Pool:
         self._free_blocks()
 
     def stats(self) -> MemoryStats:
-        used = self._small.used_bytes() + self._large.used_bytes()
+        used = sum(part.used_bytes() for part in self._parts)
         return MemoryStats(used, self._reserved[0], self._peak, self.limit)
 
     def _free_blocks(self) -> None:
-        self._small.free_all_blocks()
-        self._large.free_all_blocks()
+        for part in self._parts:
+            part.free_all_blocks()
+
+    def _outgrow(self, nbytes: int) -> Buffer:
+        """A larger workspace serves every program, so the smaller one goes."""
+        self._workspaces.free_all_blocks()
+        return self._grow(nbytes)
 
     def _grow(self, nbytes: int) -> Buffer:
         if self.limit is not None and self._reserved[0] + nbytes > self.limit:

@@ -15,6 +15,8 @@ _MAX_ROW_BLOCKS = 65535
 _ITEMS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # few choices, so that a new width rarely compiles
 _SMALL = 1 << 12  # elements, below which the plainest kernel is as fast as any
 _HELD_BYTES = 64  # of one value, per thread, where a row stays in registers
+_HEAVY_WORDS = 72  # computed for each point; past these, one vector's temporaries fill a thread's registers
+_HEAVY_REGISTERS = 128
 
 
 class Tiling(NamedTuple):
@@ -90,6 +92,10 @@ def choose(region: Region, space: Space, multiprocessors: int) -> Tiling:
     return Tiling(across, down, vector, items, (column_blocks, row_blocks), totals)
 
 
+def _computed_words(region: Region) -> int:
+    return sum(ceil_div(n.dtype.itemsize, 4) for n in region.nodes if n.kind == "map" and not n.per_row)
+
+
 def _held_words(region: Region) -> int:
     """The most registers per column that stay in use across a reduction."""
     nodes, levels = region.nodes, stages(region.nodes)
@@ -118,7 +124,8 @@ def _rows(
     held = max(1, _HELD_BYTES // (vector * itemsize))
     if vectors > 1024 * held and not sums_columns:
         return Tiling(1024, 1, vector, max(1, held // 2), (1, min(rows, _MAX_ROW_BLOCKS)), True)
-    while held > 1 and words * held * vector > 80:
+    heavy = _computed_words(region) > _HEAVY_WORDS
+    while held > 1 and (heavy or words * held * vector > 80):
         held //= 2
     across = max(_power_above(ceil_div(vectors, held)), min(8, _power_above(vectors + 1) // 2))
     while across < min(vectors, _THREADS) and rows * across < _THREADS * multiprocessors:
@@ -126,7 +133,8 @@ def _rows(
     across = min(across, 512)
     items, down = next(n for n in _ITEMS if n * across >= vectors), max(1, _THREADS // across)
     # Left alone, the compiler spends registers that more blocks would put to better use.
-    registers = max(64, words * items * vector + (24 if sums_columns else 16) + 16 * (itemsize > 4))
+    registers = words * items * vector + (24 if sums_columns else 16) + 16 * (itemsize > 4)
+    registers = max(_HEAVY_REGISTERS if heavy else 64, registers)
     residents = max(1, _REGISTERS // (across * down * registers))
     row_blocks = min(ceil_div(rows, down), residents * multiprocessors if sums_columns else _MAX_ROW_BLOCKS)
     return Tiling(across, down, vector, items, (1, row_blocks), False, residents=residents)

@@ -22,6 +22,7 @@ template <int N>
 __global__ void exchange_rows(const __grid_constant__ Array<char*, 2 * N> addresses,
                               const __grid_constant__ Array<Row, N> rows, const i64* base, i64 step, i64 length,
                               bool reverse) {
+  await_earlier();
   Row row = rows.v[blockIdx.y];
   step += row.lag + (base ? *base : 0);
   if (step < 0 || step >= length) return;
@@ -30,7 +31,10 @@ __global__ void exchange_rows(const __grid_constant__ Array<char*, 2 * N> addres
   copy_bytes(row.lag ? stacked : place, row.lag ? place : stacked, row.nbytes);
 }
 
-__global__ void advance(i64* base, i64 steps) { *base += steps; }
+__global__ void advance(i64* base, i64 steps) {
+  await_earlier();
+  *base += steps;
+}
 
 // The driver provides it, from 12.4 on. Kernels that older drivers load leave STEERS false.
 extern "C" __device__ __attribute__((cudart_builtin)) void cudaGraphSetConditional(u64 condition, unsigned value);
@@ -40,6 +44,7 @@ template <int N, bool STEERS>
 __global__ void end_turn(const __grid_constant__ Array<char*, 2 * N> addresses,
                          const __grid_constant__ Array<i64, N> sizes, const bool* goes_on, u64 condition,
                          void* status) {
+  await_earlier();
   if constexpr (STEERS) {
     if (condition && thread_index() == 0 && blockIdx.y == 0)
       cudaGraphSetConditional(condition, *goes_on && !pb_must_stop(status));

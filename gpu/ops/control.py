@@ -47,7 +47,7 @@ def end_turn_launch(sizes: Sequence[int], steers: bool) -> Launch:
     table = np.zeros(COPIES, np.int64)
     table[: len(sizes)] = sizes
     name = f"end_turn<{COPIES}, {str(steers).lower()}>"
-    return Launch(SOURCE, name, copy_grid(sizes), 256, (..., table, ..., ..., STATUS))
+    return Launch(SOURCE, name, copy_grid(sizes), 256, (..., table, ..., ..., STATUS), overlaps=True)
 
 
 @catalogue.entry("control.choose", samples=[()])

@@ -33,13 +33,15 @@ def exchange_launch(rows: Sequence[tuple[int, int]], length: int, reverse: bool)
     table = np.zeros((COPIES, 2), np.int64)
     table[: len(rows)] = rows
     grid = copy_grid([nbytes for nbytes, _ in rows])
-    return Launch(SOURCE, f"exchange_rows<{COPIES}>", grid, 256, (..., table, ..., ..., length, reverse))
+    return Launch(
+        SOURCE, f"exchange_rows<{COPIES}>", grid, 256, (..., table, ..., ..., length, reverse), overlaps=True
+    )
 
 
 @catalogue.entry("control.advance", samples=[(8,)])
 def advance_launch(steps: int) -> Launch:
     """Adds to the count of steps that a replayed graph keeps."""
-    return Launch(SOURCE, "advance", 1, 1, (..., steps))
+    return Launch(SOURCE, "advance", 1, 1, (..., steps), overlaps=True)
 
 
 class _Scan:
@@ -50,7 +52,7 @@ class _Scan:
     ) -> None:
         self.engine, self.length, self.reverse = engine, length, reverse
         self.state = state = slice(consts, consts + carries)
-        lowered = engine.lower(body, state=state)
+        lowered = engine.lower(body, state=state, rows=len(body.outputs) - carries)
         self.step, variables = lowered.as_step(), lowered.program.inputs[state]
         self.carry_sizes = [var.spec.nbytes for var in variables]
         self.rings = rings(lowered.program, variables, lowered.storage)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from pullback.core.dtypes import INEXACT, DType, float64, is_complex
 from pullback.core.spec import Spec
@@ -10,10 +11,11 @@ from pullback.gpu import CudaEngine, Step, host_scalar
 from pullback.gpu.kernels.launch import ceil_div
 from pullback.gpu.ops import permute
 from pullback.gpu.ops.contract_kernels import BYTES, LAUNCH, Method, Problem, add_slices, stream, tiles
-from pullback.ops.gemm import Conj, Gemm, Labels, Sizes, arrange, extent, strided_axes
+from pullback.ops.gemm import PLAIN, Axis, Conj, Gemm, Labels, Sizes, arrange, extent, strided_axes
 
 _GEMM_RATE = 26e6  # real multiply-adds in a microsecond
 _GEMM_START = 2.5  # microseconds beyond a launch, which only aligned float64 kernels save
+_TILE, _WAVES, _MIN_SIDE, _MIN_TERMS, _MIN_SLICES = 64, 1, 32, 128, 4
 _TINY = 1 << 12  # multiply-adds. One kernel serves all of these, so that few need compiling.
 
 
@@ -70,7 +72,9 @@ def library_step(
     engine: CudaEngine, dtype: DType, labels: Labels, sizes: Sizes, conj: Conj, what: str
 ) -> Step:
     arrangement = arrange(labels, sizes, conj, dtype)
-    multiply, permutations = _bind_gemm(engine, arrangement.gemm, dtype), arrangement.permutations
+    gemm, permutations = arrangement.gemm, arrangement.permutations
+    slices = slices_of_sum(gemm, engine.multiprocessors)
+    multiply = _bind_sliced(engine, gemm, dtype, slices) if slices > 1 else _bind_gemm(engine, gemm, dtype)
 
     def copier(step: Step) -> Callable[[int, int], object]:
         return lambda source, target: step.run(source, target, 0)
@@ -78,10 +82,44 @@ def library_step(
     copies = [copier(permute.plan(engine, p.source, axes=p.axes)) for p in permutations]
 
     def run(a: int, b: int, out: int, scratch: int) -> None:
-        arrangement.run(multiply, copies, (a, b, out), scratch)
+        room = scratch + arrangement.scratch
+        arrangement.run(
+            partial(multiply, scratch=room) if slices > 1 else multiply, copies, (a, b, out), scratch
+        )
 
     moved = "".join(f", permuting {('a', 'b', 'the result')[p.tensor]}" for p in permutations)
-    return Step(run, f"cublas gemm {what}{moved}", arrangement.scratch, launches=1 + len(copies))
+    size = arrangement.scratch + (slices > 1) * (slices + 1) * gemm.m * gemm.n * dtype.itemsize
+    return Step(run, f"cublas gemm {what}{moved}", size, launches=1 + (slices > 1) + len(copies))
+
+
+def slices_of_sum(gemm: Gemm, multiprocessors: int) -> int:
+    """Into how many products to cut a long sum with a small result, so that large tiles fill the device."""
+    if gemm.loops or min(gemm.m, gemm.n) < _MIN_SIDE or gemm.leading[2] != gemm.m:
+        return 1
+    tiles = ceil_div(gemm.m, _TILE) * ceil_div(gemm.n, _TILE)
+    slices = min(_WAVES * multiprocessors // tiles, gemm.k // _MIN_TERMS)
+    return 1 << slices.bit_length() - 1 if slices >= _MIN_SLICES else 1
+
+
+def _bind_sliced(engine: CudaEngine, gemm: Gemm, dtype: DType, slices: int) -> Callable[..., None]:
+    """A batch of equal slices, one more product for any terms left over, and then their sum."""
+    (ldx, ldy, _), size, item = gemm.leading, gemm.m * gemm.n, dtype.itemsize
+    steps = ldx if gemm.ops[0] == PLAIN else 1, 1 if gemm.ops[1] == PLAIN else ldy
+    each = gemm.k // slices // 4 * 4  # which keeps the slices aligned
+    count, left_over = slices, gemm.k - slices * each
+    loop = Axis(count, (each * steps[0], each * steps[1], size))
+    batch = _bind_gemm(engine, gemm._replace(k=each, loops=(loop,)), dtype)
+    last = _bind_gemm(engine, gemm._replace(k=left_over), dtype)
+    skip_a, skip_b = (count * each * step * item for step in (steps[::-1] if gemm.swapped else steps))
+    total = engine.bind(add_slices(dtype, size, count + bool(left_over)))
+
+    def multiply(a: int, b: int, out: int, scratch: int) -> None:
+        batch(a, b, scratch)
+        if left_over:
+            last(a + skip_a, b + skip_b, scratch + count * size * item)
+        total(scratch, out)
+
+    return multiply
 
 
 def _bind_gemm(engine: CudaEngine, gemm: Gemm, dtype: DType) -> Callable[[int, int, int], None]:

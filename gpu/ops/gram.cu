@@ -29,6 +29,14 @@ template <> struct Cluster<1> {
   static void wait() { __syncthreads(); }
 };
 
+// A load whose line is the first to leave the caches. Then the rows that are loaded otherwise are still
+// there when an iterative solver comes back for them.
+template <class P> P streamed(const P* place) {
+  if constexpr (sizeof(P) == 16) return bitcast<P>(__ldcs(reinterpret_cast<const int4*>(place)));
+  else if constexpr (sizeof(P) == 8) return bitcast<P>(__ldcs(reinterpret_cast<const i64*>(place)));
+  else return bitcast<P>(__ldcs(reinterpret_cast<const int*>(place)));
+}
+
 #if __CUDA_ARCH__ >= 900
 #define CLUSTER_OF(blocks) __attribute__((cluster_dims(blocks, 1, 1)))
 #else
@@ -38,7 +46,7 @@ template <> struct Cluster<1> {
 template <class T, int PACK, int EACH, int BLOCKS>
 __global__ void __launch_bounds__(THREADS, 1) CLUSTER_OF(BLOCKS)
     gram_product(const T* __restrict__ matrix, const T* __restrict__ vector, const T* __restrict__ weights,
-                 T* __restrict__ slices, int rows, int packs, bool conj_first, bool conj_second, int ahead) {
+                 T* __restrict__ slices, int rows, int packs, bool conj_first, bool conj_second, int cached_rows) {
   using Columns = Pack<T, PACK>;
   using Team = Cluster<BLOCKS>;
   extern __shared__ Pack<int, 4> memory[];
@@ -50,14 +58,10 @@ __global__ void __launch_bounds__(THREADS, 1) CLUSTER_OF(BLOCKS)
     return reinterpret_cast<const Columns*>(base) + row * packs + first + i * BLOCKS * THREADS;
   };
   const auto load = [&](Columns (&into)[EACH], int row) {
+    if (row >= rows) return;
 #pragma unroll
     for (int i = 0; i < EACH; i++)
-      if (has(i) && row < rows) into[i] = *at(matrix, row, i);
-    if (ahead && row + ahead * clusters < rows && lane * sizeof(Columns) % 128 == 0) {
-#pragma unroll
-      for (int i = 0; i < EACH; i++)
-        if (has(i)) asm volatile("prefetch.global.L2 [%0];" ::"l"(at(matrix, row + ahead * clusters, i)));
-    }
+      if (has(i)) into[i] = row < cached_rows ? *at(matrix, row, i) : streamed(at(matrix, row, i));
   };
 
   Columns* factors = reinterpret_cast<Columns*>(memory) + threadIdx.x;

@@ -16,9 +16,10 @@ from pullback.ops.gram import ALONG_COLUMNS, ALONG_ROWS
 
 SOURCE = cuda_source(__file__, "gram.cu")
 _THREADS = 512
-_THREAD_BYTES = 128  # of a row. With the next row and the sums, that takes 96 of a thread's 128 registers
+_THREAD_BYTES = 112  # of a row. With the next row and the sums, that takes 84 of a thread's 128 registers
+_MAX_BLOCKS = 8  # of a cluster, on every device that has them
 _CLUSTERS_SINCE = 90  # the architecture
-AHEAD = 0
+_CACHED_BYTES = 20 << 20  # of the matrix, which the second-level cache keeps beside the sums
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -32,7 +33,8 @@ class _LaunchConfig(ctypes.Structure):
 
 
 def blocks_per_row(matrix: Spec) -> int:
-    return 1 << (ceil_div(matrix.shape[1] * matrix.dtype.itemsize, _THREADS * _THREAD_BYTES) - 1).bit_length()
+    needed = ceil_div(matrix.shape[1] * matrix.dtype.itemsize, _THREADS * _THREAD_BYTES)
+    return min(1 << (needed - 1).bit_length(), _MAX_BLOCKS)
 
 
 @catalogue.entry("gram_product", samples=[(Spec((99, 5001), as_dtype("float32")), (False, False), 30)])
@@ -42,7 +44,7 @@ def gram_launch(matrix: Spec, conj: Conj, clusters: int) -> Launch:
     pack = next(count for count in (4, 2, 1) if count * item <= 16 and not width % count)
     each = ceil_div(width // pack, blocks * _THREADS)
     name = f"gram_product<{ctype(matrix.dtype)}, {pack}, {each}, {blocks}>"
-    args = (..., ..., ..., ..., rows, width // pack, *conj, AHEAD)
+    args = (..., ..., ..., ..., rows, width // pack, *conj, _CACHED_BYTES // (width * item))
     return Launch(SOURCE, name, clusters * blocks, _THREADS, args, each * pack * item * _THREADS)
 
 

@@ -13,8 +13,11 @@ from pullback.compiler.carries import rings
 from pullback.core.program import Program
 from pullback.core.spec import Spec
 from pullback.cpu.assembler import Address, Assembler, Routine, aligned
+from pullback.cpu.nest import repeated
 from pullback.cpu.segment import Native, inlined, lowered
 from pullback.cpu.target import TARGET
+
+_TURNS = 64  # taken for a loop whose count is not known
 
 
 class _Seat(NamedTuple):
@@ -76,7 +79,9 @@ def scan(
     *operands: Spec, body: Program, consts: int, carries: int, length: int, reverse: bool
 ) -> Routine | None:
     state = slice(consts, consts + carries)
-    if not (native := lowered(body, state)):
+    with repeated(length):
+        native = lowered(body, state)
+    if not native:
         return None
     loop, count = _Body(native, state), len(operands)
     sizes = [row.nbytes for row in (*body.input_specs[consts + carries :], *body.output_specs[carries:])]
@@ -100,7 +105,9 @@ def scan(
 def while_loop(*operands: Spec, test: Program, body: Program) -> Routine | None:
     count, consts = len(operands), len(operands) - len(body.outputs)
     state = slice(consts, count)
-    if not ((check := inlined(test)) and (native := lowered(body, state))):
+    with repeated(_TURNS):
+        check, native = inlined(test), lowered(body, state)
+    if not (check and native):
         return None
     loop = _Body(native, state)
     flag, used = loop.nbytes, loop.nbytes + aligned(1)

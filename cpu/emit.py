@@ -409,7 +409,7 @@ class _Main(_Kernel):
         passes = [each for each in self.passes.passes if each.roots]
         longest = len(passes) > 1 and current is max(passes, key=lambda each: len(each.computed))
         for place, at in self._points(row, sums):
-            if self.nest.whole and longest:
+            if self.nest.prefetches and longest:
                 self._prefetch(at)
             values = known | {n: (self.kept[n] + place).load(lanes) for n in current.reused}
             for number in current.computed:

@@ -8,7 +8,9 @@ short or strided, vectors run `across` the last row dimension: outer (other rows
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from pullback.compiler.region import Node, Region, Space
@@ -24,10 +26,15 @@ _CHEAP = {scalar.add, scalar.subtract, scalar.multiply, scalar.negative, scalar.
 _CHEAP |= {scalar.maximum, scalar.minimum, scalar.where, scalar.cast, scalar.bitcast}
 _CHEAP |= {scalar.equal, scalar.not_equal, scalar.less, scalar.less_equal}
 _CHEAP |= {scalar.bitwise_and, scalar.bitwise_or, scalar.bitwise_xor, scalar.bitwise_invert}
+_SERIES = {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "atan2"}
+_SERIES |= {a + name + h for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")}
 _MAX_OUTER_BLOCKS = 256  # that keep partial sums of the columns
 _FEW_ROWS = 32
-_LONG = 1 << 18  # points, from which a faster kernel pays for its longer compilation
+_LOOP = 8  # cycles to start a loop, and as many for a last vector where masks are slow
+_LONG = 1 << 18  # points over all runs, from which a faster kernel pays for its longer compilation
 _TILE = 64  # elements of the vector dimension: a block is a multiple of it, and a transposed block just one
+
+_runs = ContextVar("runs", default=1)
 
 
 class Stream(NamedTuple):
@@ -49,6 +56,7 @@ class Nest(NamedTuple):
     per_row: tuple[bool, ...]  # whether each pattern stands still within a row
     whole: bool  # whether every vector is full
     short: bool  # whether a block has so few rows that its sums of columns may stay in single precision
+    prefetches: bool
 
 
 class Extents(NamedTuple):
@@ -79,6 +87,22 @@ def is_costly(node: Node) -> bool:
     return node.kind == "lookup" or (node.kind == "map" and node.detail[0] not in _CHEAP)
 
 
+def _is_a_chain(nodes: Sequence[Node]) -> bool:
+    """Whether so many instructions wait for each other that the processor has room for a second vector."""
+    costly = [node for node in nodes if is_costly(node) and not node.per_row]
+    return len(costly) >= 4 or any(node.kind == "map" and node.detail[0].name in _SERIES for node in costly)
+
+
+@contextmanager
+def repeated(times: int) -> Iterator[None]:
+    """The kernels that are planned meanwhile will run that many times a call."""
+    token = _runs.set(_runs.get() * times)
+    try:
+        yield
+    finally:
+        _runs.reset(token)
+
+
 def _cycles(nodes: Sequence[Node]) -> float:
     """Roughly, for one vector."""
     return 2 + sum(12 if is_costly(node) else 0.5 for node in nodes)
@@ -86,8 +110,9 @@ def _cycles(nodes: Sequence[Node]) -> float:
 
 def _cost(dimension: Dimension, lanes: int, work: float) -> float:
     """Cycles for each point, if vectors run along `dimension`."""
-    memory = sum(0.5 if stride == 0 else 2 if stride == 1 else lanes for stride in dimension.strides)
-    return (-(-dimension.size // lanes) * (work + memory) + 8) / dimension.size
+    memory = sum(0.5 if stride == 0 else 2 if stride == 1 else 2 * lanes for stride in dimension.strides)
+    masked = _LOOP * (dimension.size % lanes > 0 and not processor().masks)
+    return (-(-dimension.size // lanes) * (work + memory) + _LOOP + masked) / dimension.size
 
 
 def _arranged(
@@ -124,8 +149,9 @@ def plan_loops(region: Region, space: Space) -> Loops:
     across, outer, vector, inner = _arranged(region, rows, columns, lanes, work)
     position = next(i for i, dimension in enumerate(rows + columns) if dimension is vector)
     points = math.prod(space.rows + space.columns)
-    if points >= _LONG and vector.size >= 8 * lanes and sum(map(is_costly, region.nodes)) >= 4:
-        lanes *= 2  # a long chain of dependent instructions leaves the processor room for a second
+    long = points * _runs.get() >= _LONG
+    if long and (vector.size >= 16 * lanes or vector.size % (2 * lanes) == 0) and _is_a_chain(region.nodes):
+        lanes *= 2
 
     steps = tuple(stride if stride in (0, 1) else STRIDED for stride in vector.strides)
     within = inner if across else [*inner, vector]
@@ -150,10 +176,10 @@ def plan_loops(region: Region, space: Space) -> Loops:
     blocks = -(-length // block)
     outer_block = -(-count // min(most, -(-tasks // blocks)))
     # Small kernels do without these two, so that one serves all their sizes.
-    whole = points >= _LONG and length % lanes == 0
+    whole = long and length % lanes == 0
     short = points >= _LONG and by_column and outer_block <= _FEW_ROWS
     ranks = min(len(outer), 2), min(len(inner), 2)
-    nest = Nest(lanes, across, ranks, accesses, steps, per_row, whole, short)
+    nest = Nest(lanes, across, ranks, accesses, steps, per_row, whole, short, whole and points >= _LONG)
     extents = Extents(
         count,
         outer_block,

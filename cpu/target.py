@@ -2,6 +2,7 @@
 
 import math
 
+from pullback.compiler.groups.limits import GroupLimits
 from pullback.compiler.loops.limits import LoopLimits
 from pullback.compiler.target import RowLimit, Target
 from pullback.core.engine import BackendKind
@@ -28,6 +29,13 @@ TARGET = Target(
     min_assembled=0,  # `memcpy` is as fast as a kernel, and needs no compiling
     gemm_rate=80,
     strided_rate=None,
+    groups=GroupLimits(
+        elements=1 << 18,  # LAPACK's own threads gain little up to 512 rows
+        min_members=3,
+        max_members=256,
+        min_pieces=16,  # their kernels would take longer to compile than to run a thousand times
+        ahead_bytes=1 << 22,  # what they write should still be in the caches at its turn
+    ),
     loops=LoopLimits(
         registers=8,  # longer rows do as well in vectors, and compile sooner
         lane_registers=36,  # each is a vector already, and so gains nothing from being in an array

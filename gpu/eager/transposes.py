@@ -12,6 +12,7 @@ from pullback.core.program import Program
 from pullback.core.spec import Shape, Spec, spec_of
 from pullback.core.tensor import Tensor
 from pullback.gpu.device import CudaDevice
+from pullback.gpu.eager.products import multiplier
 from pullback.gpu.eager.windows import Pending, is_dense
 from pullback.gpu.pool import Buffer
 from pullback.ops import views
@@ -60,7 +61,7 @@ def transposer(engine: CudaDevice) -> Callable[[Tensor, Shape], Buffer]:
 
 def product(engine: CudaDevice, signature: Signature) -> Apply:
     """The plan of a contraction, which gives the labels of a transposed operand to its source."""
-    op, specs, results, params, scalars = signature
+    (result,), params = signature.results, signature.params
     run, others = None, dict[tuple[Shape | None, ...], Apply]()
 
     def apply(a: Tensor, b: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ def product(engine: CudaDevice, signature: Signature) -> Apply:
                 ]
                 others[orders] = plan_for(contract_op, operands, params | {"labels": (*terms, out)}).apply
             return others[orders](*operands)
-        run = run or engine.plan(Program.of_op(op, specs, results, params), scalars)
-        return Tensor(run(a.data, b.data)[0], results[0], engine)
+        run = run or multiplier(engine, signature)
+        return Tensor(run(a.data, b.data), result, engine)
 
     return apply

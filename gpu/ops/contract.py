@@ -7,7 +7,8 @@ from functools import partial
 
 from pullback.core.dtypes import INEXACT, DType, float64, is_complex
 from pullback.core.spec import Spec
-from pullback.gpu import CudaEngine, Step, host_scalar
+from pullback.gpu import CudaEngine, Step
+from pullback.gpu.gemm import bind_gemm
 from pullback.gpu.kernels.launch import ceil_div
 from pullback.gpu.ops import permute
 from pullback.gpu.ops.contract_kernels import BYTES, LAUNCH, Method, Problem, add_slices, stream, tiles
@@ -74,7 +75,9 @@ def library_step(
     arrangement = arrange(labels, sizes, conj, dtype)
     gemm, permutations = arrangement.gemm, arrangement.permutations
     slices = slices_of_sum(gemm, engine.multiprocessors)
-    multiply = _bind_sliced(engine, gemm, dtype, slices) if slices > 1 else _bind_gemm(engine, gemm, dtype)
+    multiply = (
+        _bind_sliced(engine, gemm, dtype, slices) if slices > 1 else bind_gemm(engine.cublas, gemm, dtype)
+    )
 
     def copier(step: Step) -> Callable[[int, int], object]:
         return lambda source, target: step.run(source, target, 0)
@@ -108,8 +111,8 @@ def _bind_sliced(engine: CudaEngine, gemm: Gemm, dtype: DType, slices: int) -> C
     each = gemm.k // slices // 4 * 4  # which keeps the slices aligned
     count, left_over = slices, gemm.k - slices * each
     loop = Axis(count, (each * steps[0], each * steps[1], size))
-    batch = _bind_gemm(engine, gemm._replace(k=each, loops=(loop,)), dtype)
-    last = _bind_gemm(engine, gemm._replace(k=left_over), dtype)
+    batch = bind_gemm(engine.cublas, gemm._replace(k=each, loops=(loop,)), dtype)
+    last = bind_gemm(engine.cublas, gemm._replace(k=left_over), dtype)
     skip_a, skip_b = (count * each * step * item for step in (steps[::-1] if gemm.swapped else steps))
     total = engine.bind(add_slices(dtype, size, count + bool(left_over)))
 
@@ -118,23 +121,5 @@ def _bind_sliced(engine: CudaEngine, gemm: Gemm, dtype: DType, slices: int) -> C
         if left_over:
             last(a + skip_a, b + skip_b, scratch + count * size * item)
         total(scratch, out)
-
-    return multiply
-
-
-def _bind_gemm(engine: CudaEngine, gemm: Gemm, dtype: DType) -> Callable[[int, int, int], None]:
-    """In cuBLAS's default mode, which never rounds to TF32."""
-    head = (*gemm.ops, gemm.m, gemm.n, gemm.k, host_scalar(1, dtype))
-    (ldx, ldy, ldc), zero, swapped = gemm.leading, host_scalar(0, dtype), gemm.swapped
-    single = engine.cublas.routine("gemm", dtype)
-    batched = engine.cublas.routine("gemm_strided_batched", dtype)
-    count, (sx, sy, sc) = gemm.loops[0] if gemm.loops else (1, (0, 0, 0))
-
-    def multiply(a: int, b: int, out: int) -> None:
-        x, y = (b, a) if swapped else (a, b)
-        if count == 1:
-            single(*head, x, ldx, y, ldy, zero, out, ldc)
-        else:
-            batched(*head, x, ldx, sx, y, ldy, sy, zero, out, ldc, sc, count)
 
     return multiply

@@ -102,10 +102,10 @@ def cliffs(n):
     ]:
         yield Case(
             "permute",
-            lambda x, axes=axes: x.transpose(axes),
-            lambda x, axes=axes: x.permute(axes).contiguous(),
+            lambda x, axes=axes: x.transpose(axes).ravel(),
+            lambda x, axes=axes: x.permute(axes).ravel(),
             (Operand(shape, "index", dtype, 100),),
-            lambda jax, x, axes=axes: x.transpose(axes),
+            lambda jax, x, axes=axes: x.transpose(axes).ravel(),
         )
 
 
@@ -208,8 +208,8 @@ def indexing(n):
 
 def moving(n):
     shapes = matrices(n)
-    yield from pair("x.T", lambda x: x.T, lambda x: x.T.contiguous(), *shapes)
-    yield from pair("x[::2, 1:]", lambda x: x[::2, 1:], lambda x: x[::2, 1:].contiguous(), *shapes)
+    yield from both("x.T", lambda xp, x: x.T.ravel(), *shapes)
+    yield from both("x[::2, 1:]", lambda xp, x: x[::2, 1:].ravel(), *shapes)
     yield from both("concatenate", lambda xp, x: xp.concatenate([x, x], axis=1), *shapes)
     yield from both("stack", lambda xp, x: xp.stack([x, x, x], axis=-1), *shapes[:3])
     yield from both("roll", lambda xp, x: xp.roll(x, 1, 1), *shapes)

@@ -16,13 +16,13 @@ import time
 from typing import NamedTuple
 
 import torch
-from adapters import leaves
 from function_cases import GROUPS
 
 import pullback as pb
 
 LARGE = {"cpu": 1 << 20, "cuda": 1 << 24}  # the elements of a large operand
 TOLERANCE = 1e-3  # in norm. A long running sum in single precision loses nearly this much in the peers
+WARM_CALLS = 14  # by when what is hot has been compiled, and graphs replay
 OURS = "pullback", "jit"
 
 
@@ -58,7 +58,7 @@ def load_jax():
 def contestants(case, device):
     """For each name, a call and what waits for its result."""
     given = [made(operand, position, device) for position, operand in enumerate(case.operands)]
-    ours, wait = [pb.from_dlpack(x) for x in given], lambda _: pb.synchronize(device)
+    ours, wait = [pb.from_dlpack(x, copy=False) for x in given], lambda _: pb.synchronize(device)
     found = {
         "torch": (
             functools.partial(case.torch, *given),
@@ -75,23 +75,24 @@ def contestants(case, device):
 
 
 def agrees(got, want):
-    got, wide = torch.from_dlpack(got), torch.complex128 if want.is_complex() else torch.float64
-    return (
-        got.shape == want.shape and (got.to(wide) - want.to(wide)).norm() <= TOLERANCE * want.to(wide).norm()
-    )
+    """A verdict that stays on the device, so that nothing waits for it."""
+    got = torch.from_dlpack(got)
+    if got.shape != want.shape or not (want.is_floating_point() or want.is_complex()):
+        return got.shape == want.shape and (got == want).all()
+    return (got - want).norm() <= TOLERANCE * want.norm()
 
 
-def checked(case, device):
-    """The contestants, compiled and warm. Raises if one disagrees with PyTorch."""
-    found, want = contestants(case, device), None
-    for name, (call, wait) in found.items():
-        for _ in range(14 if name in OURS else 1):  # until what is hot is compiled, and graphs replay
-            wait(out := call())
-        parts = list(out) if isinstance(out, tuple) else leaves(out)
-        want = want or parts
-        if not all(agrees(*sides) for sides in zip(parts, want, strict=True)):
-            raise ArithmeticError(f"{name} disagrees with PyTorch")
-    return found
+def warmed(case, device):
+    """The contestants, compiled and warm; and for each, whether its results agree with PyTorch's."""
+    found, results = contestants(case, device), {}
+    for name, (call, _) in found.items():
+        for _ in range(WARM_CALLS if name in OURS else 1):
+            out = call()
+        results[name] = list(out) if isinstance(out, tuple) else [out]
+    want = results.pop("torch")
+    return found, {
+        name: [agrees(*sides) for sides in zip(got, want, strict=True)] for name, got in results.items()
+    }
 
 
 def seconds(call, wait, budget):
@@ -104,6 +105,7 @@ def seconds(call, wait, budget):
         wait(out)
         return (time.perf_counter() - start) / count
 
+    wait(call())
     best = run(1)
     for _ in range(2):
         if best < budget:
@@ -137,15 +139,15 @@ def main():
     parser.add_argument("--seconds", type=float, default=0.005, help="for each contestant in each case")
     options = parser.parse_args()
     torch.backends.cuda.matmul.allow_tf32 = False
-    rows, wrong = [], False
+    rows, wrong = [], []
     for title, case in selected(options.device, options.only):
-        try:
-            rows.append(timed(title, checked(case, options.device), options.seconds))
-        except ArithmeticError as error:
-            print(f"{title}: {error}", flush=True)
-            wrong = True
+        found, verdicts = warmed(case, options.device)
+        rows.append(timed(title, found, options.seconds))
+        wrong += [
+            f"{title}: {name} disagrees with PyTorch" for name, each in verdicts.items() if not all(each)
+        ]
     show(sorted(rows, key=lambda row: -row.ratio)[: options.top])
-    return wrong
+    return "\n".join(wrong) or None
 
 
 if __name__ == "__main__":

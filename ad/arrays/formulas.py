@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from pullback.arrays import elementwise as ew
+from pullback.arrays.fusing import fusing
 from pullback.arrays.parts import by_parts
 from pullback.arrays.promotion import ArrayLike, apply, beside, convert, inexact, operand, promote
 from pullback.arrays.shortcuts import Binary
@@ -92,6 +93,7 @@ def round(x: ArrayLike, /, decimals: int = 0) -> Tensor:
 around = round
 
 
+@fusing()
 def clip(
     x: ArrayLike,
     /,
@@ -120,18 +122,21 @@ def _bound(bound: ArrayLike, limit: int, inner: Binary) -> ArrayLike:
     return bound
 
 
+@fusing()
 def fmax(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """The larger element, where NaN loses to any number."""
     a, b = promote("fmax", x1, x2, dtypes=dt.ORDERED)
     return ew.where(b != b, a, ew.where(a != a, b, ew.maximum(a, b)))
 
 
+@fusing()
 def fmin(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """The smaller element, where NaN loses to any number."""
     a, b = promote("fmin", x1, x2, dtypes=dt.ORDERED)
     return ew.where(b != b, a, ew.where(a != a, b, ew.minimum(a, b)))
 
 
+@fusing()
 def heaviside(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """0 where `x1` is negative, 1 where it is positive, and `x2` where it is 0."""
     x, middle = promote("heaviside", x1, x2, dtypes=dt.FLOAT)
@@ -148,6 +153,7 @@ def isneginf(x: ArrayLike, /) -> Tensor:
     return _float("isneginf", x) == -math.inf
 
 
+@fusing()
 def nan_to_num(
     x: ArrayLike,
     /,
@@ -192,6 +198,7 @@ def angle(z: ArrayLike, /, deg: bool = False) -> Tensor:
     return rad2deg(y) if deg else y
 
 
+@fusing()
 def sinc(x: ArrayLike, /) -> Tensor:
     """`sin(pi x) / (pi x)`. Near 0 it is a series, as the quotient's derivatives lose every digit there."""
     t = math.pi * inexact(x)

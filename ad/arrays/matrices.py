@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pullback.arrays.axes import as_shape
 from pullback.arrays.creation import tri
+from pullback.arrays.fusing import fusing
 from pullback.arrays.manipulation import moveaxis
 from pullback.arrays.promotion import ArrayLike, operand
 from pullback.arrays.reductions import sum
@@ -21,12 +22,14 @@ def _lower(name: str, x: Tensor, k: int) -> Tensor:
     return tri(x.shape[-min(2, x.ndim)], x.shape[-1], k, dt.bool_, device=x.engine)
 
 
+@fusing()
 def tril(x: ArrayLike, /, k: int = 0) -> Tensor:
     """Each matrix with zeros above diagonal `k`."""
     x = operand(x)
     return scalar.where(_lower("tril", x, k), x, views.literal(0, x.dtype))
 
 
+@fusing()
 def triu(x: ArrayLike, /, k: int = 0) -> Tensor:
     """Each matrix with zeros below diagonal `k`."""
     x = operand(x)

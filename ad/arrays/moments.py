@@ -10,6 +10,7 @@ import numpy as np
 from pullback.arrays import elementwise as ew
 from pullback.arrays.axes import Axes, as_axes
 from pullback.arrays.creation import full_like
+from pullback.arrays.fusing import fusing
 from pullback.arrays.parts import by_parts
 from pullback.arrays.promotion import ArrayLike, beside, convert, inexact, operand
 from pullback.arrays.reductions import amax, numbers_in, sum, sum_of_squares
@@ -31,6 +32,7 @@ def _count(name: str, x: Tensor, axis: Axes, keepdims: bool, where: ArrayLike) -
     return convert(sum(convert(mask, dt.bool_), axis, keepdims=keepdims), dt.real_of(x.dtype))
 
 
+@fusing()
 def mean(
     x: ArrayLike,
     /,
@@ -66,6 +68,7 @@ def average(
     returned: Literal[True],
     keepdims: bool = ...,
 ) -> tuple[Tensor, Tensor]: ...
+@fusing()
 def average(
     x: ArrayLike,
     /,
@@ -112,6 +115,7 @@ def _freedom(
     return ew.maximum(count, 0.0) if isinstance(count, Tensor) else max(count, 0.0)
 
 
+@fusing()
 def var(
     x: ArrayLike,
     /,
@@ -138,6 +142,7 @@ def _spread(total: Tensor, freedom: Any) -> Tensor:
     )
 
 
+@fusing()
 def std(
     x: ArrayLike,
     /,
@@ -161,6 +166,7 @@ def std(
     return root if keepdims else views.reshaped(root, dropped(x.shape, as_axes("std", axis, x.ndim)))
 
 
+@fusing()
 def nanmean(
     x: ArrayLike,
     /,

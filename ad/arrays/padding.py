@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from pullback.arrays.axes import as_shape
+from pullback.arrays.fusing import fusing
 from pullback.arrays.indexing import flat_or_along, in_dtype_of
 from pullback.arrays.promotion import ArrayLike, beside, convert, operand
 from pullback.arrays.selection import as_indices, as_tensor, known
@@ -57,6 +58,7 @@ _SOURCES: dict[str, Callable[[Tensor, int], Tensor]] = {
 }
 
 
+@fusing()
 def pad(
     x: ArrayLike,
     /,
@@ -107,6 +109,7 @@ def _with_constants(x: Tensor, widths: list[tuple[int, int]], values: Tensor) ->
 _NEGATIVE = Failure(ArgumentError, "repeat: repeats must not be negative; got {detail}")
 
 
+@fusing()
 def repeat(
     x: ArrayLike,
     /,

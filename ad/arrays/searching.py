@@ -13,7 +13,7 @@ from pullback.arrays.shortcuts import planned
 from pullback.core import dtypes as dt
 from pullback.core.devices import following
 from pullback.core.primitive import Primitive
-from pullback.core.spec import dense_strides
+from pullback.core.spec import Shape, dense_strides
 from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError, ShapeError
 from pullback.ops import scalar, sort, views
@@ -61,16 +61,27 @@ def nonzero(x: ArrayLike, /, *, size: int | None = None, fill_value: int = 0) ->
     if not x.ndim:
         raise ShapeError("nonzero: a 0-d tensor has no indices; use bool(x), or reshape it to (1,)")
     with following([x]):
-        if size is None:
-            flat = as_tensor(positions_of(x, "nonzero"))
-        else:
-            seen = convert(views.reshaped(convert(x, dt.bool_), (x.size,)), dt.int64)
-            ranks = views.iota(size=as_shape("nonzero", size)[0])
-            flat = sort.searchsorted(cumulative_sum(seen, axis=0, reverse=False), ranks, right=True)
-    indices = [flat // max(stride, 1) % max(n, 1) for n, stride in zip(x.shape, dense_strides(x.shape))]
-    if size is None:
-        return tuple(indices) if x.ndim > 1 else (flat,)
-    return tuple(scalar.where(flat < x.size, i, views.literal(fill_value, dt.int64)) for i in indices)
+        if size is not None:
+            return _first_nonzero(x, as_shape("nonzero", size)[0], fill_value)
+        flat = as_tensor(positions_of(x, "nonzero"))
+    return _unravelled(flat, x.shape) if x.ndim > 1 else (flat,)
+
+
+@fusing()
+def _unravelled(flat: Tensor, shape: Shape) -> tuple[Tensor, ...]:
+    return tuple(flat // max(stride, 1) % max(n, 1) for n, stride in zip(shape, dense_strides(shape)))
+
+
+@fusing()
+def _first_nonzero(x: Tensor, size: int, fill_value: int) -> tuple[Tensor, ...]:
+    seen = cumulative_sum(
+        convert(views.reshaped(convert(x, dt.bool_), (x.size,)), dt.int64), axis=0, reverse=False
+    )
+    flat, fill = (
+        sort.searchsorted(seen, views.iota(size=size), right=True),
+        views.literal(fill_value, dt.int64),
+    )
+    return tuple(scalar.where(flat < x.size, i, fill) for i in _unravelled(flat, x.shape))
 
 
 def searchsorted(

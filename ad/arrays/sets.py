@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from pullback.arrays.cumulative import cumsum, diff
 from pullback.arrays.elementwise import where
+from pullback.arrays.fusing import fusing
 from pullback.arrays.indexing import flat_or_along, in_dtype_of, take
 from pullback.arrays.manipulation import moveaxis
 from pullback.arrays.padding import pad
@@ -61,24 +62,16 @@ class _Runs:
         self._shape = x.shape if axis is None else (length,)
         keys = known(self._x, name) if size is None else self._x.detach()
         with setting("trace", EAGER if size is None else state.trace), following([keys]):
-            rows = moveaxis(keys, self._axis, 0)
-            rows = views.reshaped(rows, (length, math.prod(rows.shape[1:])))
-            self._order = _lexical_order(rows)
-            ranked = take(rows, self._order, 0, mode="clip")
-            differs = ranked[1:] != ranked[:-1]
-            if equal_nan and rows.shape[1] == 1:
-                differs &= ranked[:-1] == ranked[:-1]  # NaN comes last
-            self._is_start = pad(differs.any(1), (min(length, 1), 0), constant_values=True)
+            self._order, self._is_start = _ordered(keys, self._axis, equal_nan)
             (self._starts,) = nonzero(self._is_start, size=size, fill_value=length)
         self._is_padded = size is not None
 
     def values(self, fill_value: ArrayLike) -> Tensor:
-        values = take(self._x, self.indices(), self._axis, mode="clip")
+        across = resized((1,) * self._x.ndim, self._axis, self._starts.size)
+        values = gather(self._x, views.reshaped(self.indices(), across), axis=self._axis, unique=False)
         if not self._is_padded or fill_value is None:
             return values
-        filled = views.reshaped(
-            self._starts < self._length, resized((1,) * values.ndim, self._axis, self._starts.size)
-        )
+        filled = views.reshaped(self._starts < self._length, across)
         return where(filled, values, in_dtype_of("unique", values, fill_value, truncating=True))
 
     def indices(self) -> Tensor:
@@ -87,13 +80,31 @@ class _Runs:
         return gather(self._order, starts, axis=0, unique=not self._is_padded)
 
     def inverse(self) -> Tensor:
-        runs = cumsum(self._is_start) - 1
-        return views.reshaped(scatter_set(self._order, runs, runs, axis=0, unique=True), self._shape)
+        return views.reshaped(_run_numbers(self._order, self._is_start), self._shape)
 
     def counts(self) -> Tensor:
         if not self._is_padded:
             return diff(self._starts, append=self._length)
         return diff(nonzero(self._is_start, size=self._starts.size + 1, fill_value=self._length)[0])
+
+
+@fusing()
+def _ordered(keys: Tensor, axis: int, equal_nan: bool) -> tuple[Tensor, Tensor]:
+    """What sorts the slices along `axis`, and which of the sorted ones start a run."""
+    rows = moveaxis(keys, axis, 0)
+    rows = views.reshaped(rows, (len(rows), math.prod(rows.shape[1:])))
+    order = _lexical_order(rows)
+    ranked = take(rows, order, 0, mode="clip")
+    differs = ranked[1:] != ranked[:-1]
+    if equal_nan and rows.shape[1] == 1:
+        differs &= ranked[:-1] == ranked[:-1]  # NaN comes last
+    return order, pad(differs.any(1), (min(len(rows), 1), 0), constant_values=True)
+
+
+@fusing()
+def _run_numbers(order: Tensor, is_start: Tensor) -> Tensor:
+    runs = cumsum(is_start) - 1
+    return scatter_set(order, runs, runs, axis=0, unique=True)
 
 
 def _lexical_order(rows: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from pullback.gpu.kernels.launch import ceil_div
 
 SOURCE = cuda_source(__file__, "cumulative.cu")
 _ITEMS, _THREADS = 4, 256  # as in the source
-_THREAD_BYTES = 64  # of a tile; with eight blocks on a multiprocessor, enough loads are then in flight
+_THREAD_BYTES = 128  # of a tile; with so many loads in flight, the wait for other tiles hardly shows
+_LONG_ROW = 512  # elements; a shorter row leaves most of a tile empty
 _BUSY_THREADS = 1 << 17  # lines are cut into chunks until about this many have work
 _TOTAL_BYTES = 32  # the largest monoid
 
@@ -54,11 +55,6 @@ def scan_launches(monoid: str, x: Spec, axis: int, reverse: bool) -> list[Launch
     return [level.launch for level in _levels(monoid, x, axis, reverse)]
 
 
-def _each(x: Spec) -> int:
-    """The elements that a thread takes of a tile."""
-    return _THREAD_BYTES // max(x.dtype.itemsize, 4)
-
-
 @catalogue.entry(
     "core.cumulative_rows",
     samples=[("Sum", Spec((3, 9999), "int8"), 1, False), ("Affine", Spec((9999,), "complex128"), 0, True)],
@@ -66,8 +62,10 @@ def _each(x: Spec) -> int:
 def rows_launch(monoid: str, x: Spec, axis: int, reverse: bool) -> Launch:
     """Scans contiguous rows in one pass."""
     length, kind, operands = x.shape[axis], ctype(x.dtype), 2 if monoid == "Affine" else 1
-    tiles = ceil_div(length, _THREADS * _each(x))
-    name = f"scan_rows<{monoid}<Wide<{kind}>>, {kind}, {operands}, {_each(x)}>"
+    most = _THREAD_BYTES // max(x.dtype.itemsize, 4) // operands
+    each = min(most, 1 << (ceil_div(length, _THREADS) - 1).bit_length())
+    tiles = ceil_div(length, _THREADS * each)
+    name = f"scan_rows<{monoid}<Wide<{kind}>>, {kind}, {operands}, {each}>"
     return Launch(SOURCE, name, x.size // length * tiles, _THREADS, (*[...] * 5, length, tiles, reverse))
 
 
@@ -88,7 +86,7 @@ def _plan_rows(monoid: str, engine: CudaEngine, x: Spec, axis: int, reverse: boo
 
 def _plan(monoid: str, engine: CudaEngine, *operands: Spec, axis: int, reverse: bool) -> Step:
     x = operands[0]
-    if math.prod(x.shape[axis + 1 :]) == 1 and 2 * x.shape[axis] >= _THREADS * _each(x):  # half a tile
+    if math.prod(x.shape[axis + 1 :]) == 1 and x.shape[axis] >= _LONG_ROW:
         return _plan_rows(monoid, engine, x, axis, reverse)
     levels = _levels(monoid, x, axis, reverse)
     launches = [engine.bind(level.launch) for level in levels]

@@ -14,6 +14,7 @@ from pullback.gpu.ops import radix
 from pullback.ops import scalar, views
 from pullback.ops.cumulative import widened
 from pullback.ops.gather import (
+    SHORT_SUM,
     Scatter,
     gather,
     is_sparse,
@@ -28,6 +29,14 @@ from pullback.ops.reduce import ordered_product
 from pullback.ops.sort import sort, sort_by_gather
 
 _LONG_ROW = 64  # elements, beside which the sort of a row's index costs little
+SMALL_TABLE = 48 << 10  # bytes of sums, which every device gives a block
+_CROWD = 16  # updates for each place; with fewer, the tables of the blocks cost more than they save
+
+
+def is_crowded(op: Scatter, x: Spec, updates: Spec, unique: bool) -> bool:
+    """Whether so many updates meet in so small a table that it pays to add them in shared memory."""
+    fits = x.dtype.itemsize >= 4 and x.with_dtype(widened(x.dtype)).nbytes <= SMALL_TABLE
+    return op is scatter_add and not unique and fits and updates.size >= max(_CROWD * x.size, SHORT_SUM)
 
 
 def sums_rows(index: Spec, x: Spec, updates: Spec, axis: int, unique: bool) -> bool:
@@ -38,6 +47,8 @@ def sums_rows(index: Spec, x: Spec, updates: Spec, axis: int, unique: bool) -> b
 
 def for_atomics(op: Scatter, index: Tensor, x: Tensor, updates: Tensor, *, axis: int, unique: bool) -> Any:
     """A scatter in a dtype that has atomics, and in which its sums do not drift."""
+    if is_crowded(op, x.spec, updates.spec, unique):
+        return NotImplemented
     if may_drift(op, x.spec, updates.spec, axis, unique):
         if is_sparse(x.spec, updates.spec) or sums_rows(index.spec, x.spec, updates.spec, axis, unique):
             return NotImplemented

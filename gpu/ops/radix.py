@@ -11,7 +11,7 @@ from pullback.gpu.kernels.launch import ceil_div
 SOURCE = cuda_source(__file__, "keys.cuh", "radix.cu")
 _DIGITS, _PROGRESS_BYTES = 256, 36  # as in the source
 _MAX_LENGTH = 1 << 29  # a tile's report keeps two bits for its state
-_MIN_LENGTH, _MIN_SIZE = 1 << 14, 1 << 18  # below either, merging takes no longer
+_MIN_LENGTH, _MIN_SIZE = 1 << 14, 1 << 17  # below either, merging takes no longer
 _COUNTING_BLOCKS, _MIN_CHUNK = 1024, 2048
 _FULL_TILES = 1 << 22  # elements; fewer would leave multiprocessors idle, and get tiles of half the size
 
@@ -21,11 +21,11 @@ class Tile(NamedTuple):
     items: int  # of each thread
 
 
-# By the bytes of a value and whether its place moves too: what fits 80 registers and 56 KiB of a block.
+# By the bytes of a value and whether its place moves too: what fits 80 registers and 64 KiB of a block.
 TILES = {
-    (4, False): Tile(384, 20),
-    (4, True): Tile(384, 16),
-    (8, False): Tile(384, 14),
+    (4, False): Tile(384, 23),
+    (4, True): Tile(384, 18),
+    (8, False): Tile(384, 18),
     (8, True): Tile(384, 10),
 }
 

@@ -61,21 +61,67 @@ struct Narrow {
 
 // One axis of the updates, with its strides in the index and in the table.
 template <class I> struct Axis { I size, index, table; };
-template <class I, int RANK> struct Axes { Axis<I> of[RANK]; };  // the fastest first
 
-template <class Merge, bool ATOMIC, class T, class I, int RANK>
-__global__ void scatter(const i64* index, const T* updates, T* table, void* wide, i64 count, int rank,
-                        Axes<I, RANK> axes, i64 length, I stride) {
-  for (i64 i = thread_index(); i < count; i += thread_count()) {
-    I rest = i, from = 0, to = 0;
+// Where the updates go.
+template <class I, int RANK> struct Targets {
+  Axis<I> axes[RANK];  // the fastest first
+  I rank, length, stride;  // the last two are those of the indexed axis
+
+  I of(const i64* index, I update) const {
+    I from = 0, to = 0;
 #pragma unroll
     for (int a = 0; a < RANK; ++a) {
       if (a == rank) break;
-      I next = a + 1 == rank ? 0 : rest / axes.of[a].size, at = rest - next * axes.of[a].size;
-      from += at * axes.of[a].index, to += at * axes.of[a].table, rest = next;
+      I next = a + 1 == rank ? 0 : update / axes[a].size, at = update - next * axes[a].size;
+      from += at * axes[a].index, to += at * axes[a].table, update = next;
     }
-    T* at = table + (to + I(min(max(index[from], 0ll), length - 1)) * stride);
-    if constexpr (ATOMIC) Merge::atomic(at, updates[i]);
-    else Merge::plain(at, updates[i], static_cast<Wide<T>*>(wide) + (at - table));
+    return to + I(min(max(index[from], 0ll), i64(length) - 1)) * stride;
   }
+};
+
+template <class Merge, bool ATOMIC, class T, class I, int RANK>
+__global__ void scatter(const i64* index, const T* updates, T* table, void* wide, i64 count, Targets<I, RANK> targets) {
+  for (i64 i = thread_index(); i < count; i += thread_count()) {
+    const I to = targets.of(index, i);
+    if constexpr (ATOMIC) Merge::atomic(table + to, updates[i]);
+    else Merge::plain(table + to, updates[i], static_cast<Wide<T>*>(wide) + to);
+  }
+}
+
+// For a small table that many updates crowd into. Each block sums in shared memory, where neighbouring lanes
+// have `copies` of their own, and leaves its totals in (size, blocks).
+template <class T, class Sum, class I, int RANK>
+__global__ __launch_bounds__(512) void add_crowded(const i64* __restrict__ index, const T* __restrict__ updates,
+                                                   Sum* totals, i64 count, Targets<I, RANK> targets, int size, int copies) {
+  constexpr int AHEAD = 4;
+  extern __shared__ Pack<int, 4> memory[];
+  Sum* sums = reinterpret_cast<Sum*>(memory);
+  for (int i = threadIdx.x; i < size * copies; i += blockDim.x) sums[i] = -Sum(0);
+  __syncthreads();
+  for (i64 i = thread_index(); i < count; i += AHEAD * thread_count()) {
+    int to[AHEAD];
+    T terms[AHEAD];
+#pragma unroll
+    for (int j = 0; j < AHEAD; ++j) {
+      const i64 at = min(i + j * thread_count(), count - 1);
+      to[j] = targets.of(index, at), terms[j] = updates[at];
+    }
+#pragma unroll
+    for (int j = 0; j < AHEAD; ++j)
+      if (i + j * thread_count() < count) Add::atomic(sums + to[j] * copies + (threadIdx.x & (copies - 1)), Sum(terms[j]));
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < size; i += blockDim.x) {
+    Sum total = -Sum(0);
+    for (int copy = 0; copy < copies; ++copy) total += sums[i * copies + ((copy + i) & (copies - 1))];
+    totals[i * gridDim.x + blockIdx.x] = total;
+  }
+}
+
+// A warp for each element of the table.
+template <class T, class Sum> __global__ void add_totals(const T* x, const Sum* totals, T* table, int blocks) {
+  Sum total = -Sum(0);
+  for (int block = threadIdx.x; block < blocks; block += 32) total += totals[blockIdx.x * blocks + block];
+  total = warp_sum(total);
+  if (!threadIdx.x) table[blockIdx.x] = T(Sum(x[blockIdx.x]) + total);
 }

@@ -13,6 +13,7 @@ from pullback.extend import (
     ArrayLike,
     beside,
     divide_tangent,
+    fusing,
     inexact,
     magnitude,
     multiply_tangent as gated,
@@ -53,6 +54,7 @@ identity, tanh = pb.positive, pb.tanh
 
 
 @family.composite(REAL)
+@fusing()
 def relu(x: ArrayLike) -> Tensor:
     """`max(x, 0)`, with derivative 0 at 0."""
     (x,) = promote("relu", x, dtypes=REAL)
@@ -60,6 +62,7 @@ def relu(x: ArrayLike) -> Tensor:
 
 
 @family.composite(REAL)
+@fusing()
 def relu6(x: ArrayLike) -> Tensor:
     """`min(max(x, 0), 6)`, with derivative 0 at both kinks."""
     x = relu(x)
@@ -67,6 +70,7 @@ def relu6(x: ArrayLike) -> Tensor:
 
 
 @family.composite(FLOAT)
+@fusing()
 def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Tensor:
     """`x`, times `negative_slope` where it is negative."""
     x = real_float("leaky_relu", beside(x, negative_slope))
@@ -74,24 +78,28 @@ def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Tensor:
 
 
 @family.composite(INEXACT)
+@fusing()
 def sigmoid(x: ArrayLike) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     return special.expit(x)
 
 
 @family.composite(INEXACT)
+@fusing()
 def softplus(x: ArrayLike) -> Tensor:
     """`log(1 + exp(x))`."""
     return pb.logaddexp(inexact(x), 0)
 
 
 @family.composite(FLOAT)
+@fusing()
 def log_sigmoid(x: ArrayLike) -> Tensor:
     """`log(sigmoid(x))`."""
     return special.log_expit(real_float("log_sigmoid", x))
 
 
 @family.composite(FLOAT)
+@fusing()
 def log1mexp(x: ArrayLike) -> Tensor:
     """`log(1 - exp(-x))`, for `x >= 0`."""
     x = real_float("log1mexp", x)
@@ -99,6 +107,7 @@ def log1mexp(x: ArrayLike) -> Tensor:
 
 
 @family.composite(FLOAT)
+@fusing()
 def silu(x: ArrayLike) -> Tensor:
     """`x * sigmoid(x)`."""
     x = real_float("silu", x)
@@ -106,6 +115,7 @@ def silu(x: ArrayLike) -> Tensor:
 
 
 @family.composite(FLOAT)
+@fusing()
 def mish(x: ArrayLike) -> Tensor:
     """`x * tanh(softplus(x))`."""
     x = real_float("mish", x)
@@ -113,6 +123,7 @@ def mish(x: ArrayLike) -> Tensor:
 
 
 @family.composite(FLOAT)
+@fusing()
 def gelu(x: ArrayLike, approximate: bool = False) -> Tensor:
     """`x` times the normal distribution function of `x`, or with `approximate` its usual tanh form."""
     x = real_float("gelu", x)
@@ -122,6 +133,7 @@ def gelu(x: ArrayLike, approximate: bool = False) -> Tensor:
 
 
 @family.composite(FLOAT)
+@fusing()
 def glu(x: ArrayLike, axis: int = -1) -> Tensor:
     """The first half of `x` along `axis`, times the sigmoid of the second."""
     x = real_float("glu", x)
@@ -132,6 +144,7 @@ def glu(x: ArrayLike, axis: int = -1) -> Tensor:
 
 
 @family.composite(FLOAT)
+@fusing()
 def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Tensor:
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
     x = real_float("elu", beside(x, alpha))
@@ -139,6 +152,7 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Tensor:
 
 
 @family.composite(FLOAT)
+@fusing()
 def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Tensor:
     """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`."""
     x = real_float("celu", beside(x, alpha))
@@ -146,12 +160,14 @@ def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Tensor:
 
 
 @family.composite(FLOAT)
+@fusing()
 def selu(x: ArrayLike) -> Tensor:
     """`elu`, with the scales under which a standard normal keeps its mean and variance."""
     return 1.0507009873554805 * elu(real_float("selu", x), 1.6732632423543772)
 
 
 @family.composite(FLOAT)
+@fusing()
 def soft_sign(x: ArrayLike) -> Tensor:
     """`x / (1 + abs(x))`."""
     x = real_float("soft_sign", x)
@@ -160,6 +176,7 @@ def soft_sign(x: ArrayLike) -> Tensor:
 
 
 @family.composite(FLOAT)
+@fusing()
 def squareplus(x: ArrayLike, b: ArrayLike = 4.0) -> Tensor:
     """`(x + sqrt(x**2 + b)) / 2`."""
     half, quarter = promote("squareplus", 0.5 * real_float("squareplus", beside(x, b)), b / 4, dtypes=FLOAT)
@@ -169,6 +186,7 @@ def squareplus(x: ArrayLike, b: ArrayLike = 4.0) -> Tensor:
 
 
 @family.composite(FLOAT)
+@fusing()
 def sparse_plus(x: ArrayLike) -> Tensor:
     """0 below -1, `x` above 1, and the parabola that joins them."""
     x = real_float("sparse_plus", x)
@@ -176,6 +194,7 @@ def sparse_plus(x: ArrayLike) -> Tensor:
 
 
 @family.composite(FLOAT)
+@fusing()
 def hard_tanh(x: ArrayLike) -> Tensor:
     """`x`, held between -1 and 1."""
     x = real_float("hard_tanh", x)
@@ -183,18 +202,21 @@ def hard_tanh(x: ArrayLike) -> Tensor:
 
 
 @family.composite(FLOAT)
+@fusing()
 def sparse_sigmoid(x: ArrayLike) -> Tensor:
     """The derivative of `sparse_plus`."""
     return 0.5 * (hard_tanh(real_float("sparse_sigmoid", x)) + 1)
 
 
 @family.composite(FLOAT)
+@fusing()
 def hard_sigmoid(x: ArrayLike) -> Tensor:
     """`relu6(x + 3) / 6`."""
     return relu6(real_float("hard_sigmoid", x) + 3) / 6
 
 
 @family.composite(FLOAT)
+@fusing()
 def hard_silu(x: ArrayLike) -> Tensor:
     """`x * hard_sigmoid(x)`."""
     x = real_float("hard_silu", x)

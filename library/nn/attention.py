@@ -7,7 +7,7 @@ import math
 
 import pullback as pb
 from pullback import DTypeError, ShapeError, Tensor
-from pullback.extend import FLOAT, ArrayLike, beside, contract, is_bool, promote
+from pullback.extend import FLOAT, ArrayLike, beside, contract, fusing, is_bool, promote
 from pullback.nn.family import family
 from pullback.nn.probabilities import softmax
 
@@ -15,6 +15,7 @@ __all__ = ["dot_product_attention"]
 
 
 @family.composite(FLOAT)
+@fusing(derivatives=True)
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,

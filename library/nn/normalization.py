@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import pullback as pb
 from pullback import ShapeError, Tensor
-from pullback.extend import FLOAT, ArrayLike, Axes, as_axes, as_axis, beside, real_float
+from pullback.extend import FLOAT, ArrayLike, Axes, as_axes, as_axis, beside, fusing, real_float
 from pullback.nn.family import family
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm", "standardize"]
@@ -53,6 +53,7 @@ def _affine(name: str, x: Tensor, axes: Sequence[int], weight: ArrayLike, bias: 
 
 
 @family.composite(FLOAT)
+@fusing(derivatives=True)
 def standardize(
     x: ArrayLike,
     axis: Axes = -1,
@@ -72,6 +73,7 @@ def standardize(
 
 
 @family.composite(FLOAT)
+@fusing(derivatives=True)
 def layer_norm(
     x: ArrayLike, weight: ArrayLike = None, bias: ArrayLike = None, *, axis: Axes = -1, eps: ArrayLike = 1e-5
 ) -> Tensor:
@@ -82,6 +84,7 @@ def layer_norm(
 
 
 @family.composite(FLOAT)
+@fusing(derivatives=True)
 def rms_norm(x: ArrayLike, weight: ArrayLike = None, *, axis: Axes = -1, eps: ArrayLike = 1e-5) -> Tensor:
     """`x / sqrt(mean(x**2) + eps)` over `axis`, times `weight`, which has the shape of `axis`."""
     x = real_float("rms_norm", beside(x, weight))
@@ -91,6 +94,7 @@ def rms_norm(x: ArrayLike, weight: ArrayLike = None, *, axis: Axes = -1, eps: Ar
 
 
 @family.composite(FLOAT)
+@fusing(derivatives=True)
 def group_norm(
     x: ArrayLike,
     num_groups: int,
@@ -116,6 +120,7 @@ def group_norm(
 
 
 @family.composite(FLOAT)
+@fusing(derivatives=True)
 def batch_norm(
     x: ArrayLike,
     weight: ArrayLike = None,

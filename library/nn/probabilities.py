@@ -19,6 +19,7 @@ from pullback.extend import (
     as_axis,
     as_size,
     beside,
+    fusing,
     guard,
     inexact,
     is_float,
@@ -63,6 +64,7 @@ logsumexp = family.composite(INEXACT)(special.logsumexp)
 
 
 @family.composite(INEXACT)
+@fusing()
 def logmeanexp(x: ArrayLike, axis: Axes = None, where: ArrayLike = None, keepdims: bool = False) -> Tensor:
     """`log(mean(exp(x)))` over `axis`."""
     x = inexact(beside(x, where))
@@ -72,6 +74,7 @@ def logmeanexp(x: ArrayLike, axis: Axes = None, where: ArrayLike = None, keepdim
 
 
 @family.composite(INTEGER)
+@fusing()
 def one_hot(
     x: ArrayLike, num_classes: int, *, dtype: DType | type | str = pb.float64, axis: int = -1
 ) -> Tensor:
@@ -86,6 +89,7 @@ def one_hot(
 
 
 @family.composite(FLOAT)
+@fusing(derivatives=True)
 def cross_entropy(logits: ArrayLike, labels: ArrayLike, *, axis: int = -1, where: ArrayLike = None) -> Tensor:
     """The loss of each example: `-sum(labels * log_softmax(logits))` over the classes in `axis`.
 
@@ -109,6 +113,7 @@ def cross_entropy(logits: ArrayLike, labels: ArrayLike, *, axis: int = -1, where
 
 
 @family.composite(FLOAT)
+@fusing(derivatives=True)
 def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Tensor:
     """For each element, `-labels * log(p) - (1 - labels) * log(1 - p)`, with `p = sigmoid(logits)`."""
     strong = not labels.weak if isinstance(labels, Tensor) else isinstance(labels, np.ndarray | np.generic)

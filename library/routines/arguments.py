@@ -17,6 +17,7 @@ from pullback.extend import (
     Family,
     as_axis,
     following,
+    fusing,
     guard,
     is_bool,
     is_integer,
@@ -41,7 +42,7 @@ def _arrays(values: Iterable[object]) -> Iterator[object]:
 
 
 def routine(function: Callable[P, R]) -> Callable[P, R]:
-    """Make the tensors that `function` creates go to the device of its arguments."""
+    """Make the tensors that `function` creates go to the device of its arguments, and fuse hot calls."""
 
     @functools.wraps(function)
     def placed(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -50,7 +51,7 @@ def routine(function: Callable[P, R]) -> Callable[P, R]:
         with pb.default_device("cpu") if only_numpy else following(arrays):
             return function(*args, **kwargs)
 
-    return placed
+    return fusing()(placed)
 
 
 def tensor(x: ArrayLike) -> Tensor:

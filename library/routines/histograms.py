@@ -20,9 +20,10 @@ Range = Sequence[ArrayLike] | None
 
 def _totals(index: Tensor, weights: Tensor | None, length: int) -> Tensor:
     """The weight in each of `length` bins. The index `length` stands for none of them."""
-    bins = pb.zeros(length + 1, pb.int64 if weights is None else weights.dtype)
+    counter = pb.int32 if index.size < 2**31 else pb.int64
+    bins = pb.zeros(length + 1, counter if weights is None else weights.dtype)
     totals: Tensor = bins.at[index].add(1 if weights is None else weights)[:length]
-    return totals
+    return totals.astype(pb.int64) if weights is None else totals
 
 
 def _weights(name: str, weights: ArrayLike, shape: tuple[int, ...]) -> Tensor | None:
@@ -54,7 +55,11 @@ def bincount(
         except pb.TracerError:
             raise pb.TracerError("bincount: under jit or vmap, pass length= for the result's size") from None
         length = max(largest + 1, as_size("bincount", minlength))
-    length = as_size("bincount", length)
+    return _counted(index, w, as_size("bincount", length))
+
+
+@routine
+def _counted(index: Tensor, w: Tensor | None, length: int) -> Tensor:
     totals = _totals(pb.clip(index, 0, length), None if w is None else _double(w), length)
     return checked(totals, index < 0, "bincount: x cannot be negative; subtract its minimum")
 

@@ -105,3 +105,16 @@ def test_rows_are_added_without_drift_and_alike_in_every_run(shape, count, dtype
     eager, replayed = eager_and_replayed(lambda x, i, rows: x.at[:, i].add(rows), x, index, rows)
     np.testing.assert_allclose(eager, want, 3e-7)
     np.testing.assert_array_equal(replayed, eager)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint64", "float32", "complex64"])
+@pytest.mark.parametrize(("shape", "count"), [((2,), 200), ((3000,), 3_000_001), ((50, 3), 70_001)])
+def test_many_updates_crowd_into_a_small_table(shape, count, dtype):
+    rng = np.random.default_rng(0)
+    index, updates = rng.integers(1, shape[0], count), rng.integers(0, 9, (count, *shape[1:])).astype(dtype)
+    x = -np.zeros(shape, dtype)
+    want = x.copy()
+    np.add.at(want, index, updates)
+    for got in eager_and_replayed(lambda x, i, updates: x.at[i].add(updates), x, index, updates):
+        np.testing.assert_array_equal(got, want)
+        assert got[0].tobytes() == x[0].tobytes()

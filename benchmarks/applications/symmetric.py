@@ -1,5 +1,6 @@
 """Block-sparse tensors with a U(1) symmetry, through symmray (whose SVD needs quimb)."""
 
+import quimb.tensor  # noqa: F401  (or symmray imports it, for seconds, in whichever first call is timed)
 import symmray as sr
 
 

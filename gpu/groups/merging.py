@@ -27,6 +27,7 @@ MAX_ADDRESSES = _CAPACITIES[-1] - 1  # the first is 0, for the words that are no
 _TAG, _TAG_SHIFT, _SLOT_SHIFT = 0xA5D7, 48, 32
 _ZERO_OFFSET = 1 << 31  # so that one may point before its buffer
 _MASK = (1 << 64) - 1
+_GRID = struct.Struct("=IHH")  # the first word of a row
 
 # How the merged kernel reads an argument at `words + {0}`, by the type that Python holds it in.
 _INTEGER, _FLOAT = "pb::i64(words[{0}])", "pb::bitcast<double>(words[{0}])"
@@ -39,27 +40,22 @@ def stand_in(slot: int) -> int:
 
 
 class Row(NamedTuple):
-    """A launch, with its grid and its arguments as words. `reads` has the C++ expression of each argument."""
+    """A launch, with its grid and its arguments as words."""
 
     launch: Launch
     words: bytes
-    reads: tuple[str, ...]
+    reads: tuple[str, ...]  # the C++ expression of each argument
+    slots: dict[int, int]  # the buffer that each stand-in names, by the number of its word
 
     @property
     def kind(self) -> Hashable:
         """Equal for the launches that can be merged."""
         return self.launch.source, self.launch.name, self.launch.block, self.reads, len(self.words)
 
-    @property
-    def slots(self) -> set[int]:
-        """The buffers that it names."""
-        words = memoryview(self.words).cast("Q")[1:]
-        return {word >> _SLOT_SHIFT & 0xFFFF for word in words if word >> _TAG_SHIFT == _TAG}
-
 
 def as_row(launch: Launch) -> Row:
-    """For a launch whose arguments are all given: numbers, stand-ins, and arrays or bytes for structs."""
-    words, reads = bytearray(struct.pack("=IHH", *launch.dimensions()[:3])), []
+    """For a launch whose arguments are all given. A stand-in is a Python int, or a word of some bytes."""
+    words, reads, slots = bytearray(_GRID.pack(*launch.dimensions()[:3])), [], {}
     for arg in launch.args:
         if isinstance(arg, int | np.integer | np.bool_):
             read, data = _INTEGER, struct.pack("=Q", int(arg) & _MASK)
@@ -70,22 +66,29 @@ def as_row(launch: Launch) -> Row:
         else:
             read, data = _BYTES, memoryview(arg).tobytes()
         words += bytes(-len(words) % (16 if len(data) > 8 else 8))
-        reads.append(read.format(len(words) // 8))
-        words += data
-    return Row(launch, bytes(words + bytes(-len(words) % 8)), tuple(reads))
+        reads.append(read.format(first := len(words) // 8))
+        words += data + bytes(-len(data) % 8)
+        if isinstance(arg, int | bytes):
+            for number, (word,) in enumerate(struct.iter_unpack("=Q", words[8 * first :]), first):
+                if word >> _TAG_SHIFT == _TAG:
+                    slots[number] = word >> _SLOT_SHIFT & 0xFFFF
+                    struct.pack_into("=q", words, 8 * number, (word & 0xFFFFFFFF) - _ZERO_OFFSET)
+    return Row(launch, bytes(words), tuple(reads), slots)
 
 
 @lru_cache(256)
 def _source(source: str, name: str, reads: tuple[str, ...], words: int, threads: int) -> str:
     functions = re.sub(r"__launch_bounds__\((?:[^()]|\([^()]*\))*\)", "", source)
     functions = re.sub(r"const __grid_constant__ ([\w:]+(?:<[^()]*?>)?) (\w+)", r"const \1& \2", functions)
-    return f"""{_PRELUDE}{functions.replace("__global__", "__forceinline__")}
+    functions = functions.replace("__global__", "__forceinline__").replace("__restrict__", "")
+    return f"""{_PRELUDE}{functions}
 #line 1 "merged"
 template <int SLOTS> __global__ void __launch_bounds__({threads})
 merged(const __grid_constant__ pb::Array<pb::u64, SLOTS> addresses, const pb_merged::Block* blocks,
        const pb_merged::Word* rows) {{
   __shared__ alignas(16) pb::u64 words[{words}];
   pb_merged::enter<{words}>(words, addresses, blocks, rows);
+  pb::await_earlier();  // the table never changes, so it is read while earlier kernels run
   pb_merged::Caller<decltype(&{name})>::call<&{name}>({", ".join(reads)});
 }}
 """
@@ -100,36 +103,33 @@ class Merged(NamedTuple):
     addresses: Callable[[Sequence[int]], bytes]
 
 
-def merged(rows: Sequence[Row]) -> Merged:
-    """One launch for rows of one kind, which name at most `MAX_ADDRESSES` buffers."""
-    first = rows[0].launch
-    words = np.frombuffer(b"".join([row.words for row in rows]), np.uint64).reshape(len(rows), -1)
-    is_address = words >> _TAG_SHIFT == _TAG
-    is_address[:, 0] = False
-    used, numbers = np.unique(words[is_address] >> _SLOT_SHIFT & 0xFFFF, return_inverse=True)
-    table = np.stack([words, np.zeros_like(words)], axis=-1)
-    table[is_address, 0] = (words[is_address] & 0xFFFFFFFF) - np.uint64(_ZERO_OFFSET)
-    table[is_address, 1] = numbers + 1
-
-    grids = np.array([struct.unpack_from("=IHH", row.words) for row in rows], np.int64)
+def _blocks(rows: Sequence[Row]) -> Array:
+    """For each block of the merged launch, its row and its index in that row's grid."""
+    grids = np.array([_GRID.unpack_from(row.words) for row in rows], np.int64)
     counts = grids.prod(axis=1)
     owner = np.repeat(np.arange(len(rows)), counts)
     place, (wide, high, _) = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner], grids[owner].T
-    blocks = np.stack([owner, place % wide, place // wide % high, place // wide // high], -1).astype(
-        np.uint32
-    )
+    return np.stack([owner, place % wide, place // wide % high, place // wide // high], -1).astype(np.uint32)
 
-    capacity, slots = next(size for size in _CAPACITIES if size > len(used)), used.tolist()
-    pack = struct.Struct(f"=8x{len(slots)}Q{8 * (capacity - 1 - len(slots))}x").pack
-    source = _source(
-        first.source, first.name, rows[0].reads, words.shape[1], math.prod(first.dimensions()[3:])
-    )
-    shared = max(row.launch.shared for row in rows)
+
+def merged(rows: Sequence[Row]) -> Merged:
+    """One launch for rows of one kind, which name at most `MAX_ADDRESSES` buffers."""
+    words = np.frombuffer(b"".join([row.words for row in rows]), np.uint64).reshape(len(rows), -1)
+    table, numbers = np.stack([words, np.zeros_like(words)], axis=-1), dict[int, int]()
+    for i, row in enumerate(rows):
+        for word, slot in row.slots.items():
+            table[i, word, 1] = numbers.setdefault(slot, 1 + len(numbers))
+    capacity = next(size for size in _CAPACITIES if size > len(numbers))
+    pack = struct.Struct(f"=8x{len(numbers)}Q{8 * (capacity - 1 - len(numbers))}x").pack
+
+    first, blocks, shared = rows[0].launch, _blocks(rows), max(row.launch.shared for row in rows)
+    threads = math.prod(first.dimensions()[3:])
+    source = _source(first.source, first.name, rows[0].reads, words.shape[1], threads)
     return Merged(
-        Launch(source, f"merged<{capacity}>", len(owner), first.block, (..., ..., ...), shared),
+        Launch(source, f"merged<{capacity}>", len(blocks), first.block, (...,) * 3, shared, overlaps=True),
         np.frombuffer(blocks.tobytes() + table.tobytes(), np.uint8),
         blocks.nbytes,
-        lambda buffers: pack(*map(buffers.__getitem__, slots)),
+        lambda buffers: pack(*map(buffers.__getitem__, numbers)),
     )
 
 
@@ -141,7 +141,7 @@ def batches(jobs: Sequence[Sequence[Row]]) -> Iterator[list[int]]:
     for numbers in alike.values():
         batch, named = list[int](), set[int]()
         for number in numbers:
-            slots = set().union(*(row.slots for row in jobs[number]))
+            slots = {slot for row in jobs[number] for slot in row.slots.values()}
             if batch and len(named) + len(slots - named) > MAX_ADDRESSES:
                 yield batch
                 batch, named = [], set()

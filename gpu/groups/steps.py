@@ -149,9 +149,7 @@ def _steps(engine: CudaEngine, layout: Layout, owner: object) -> list[Step]:
     """Independent steps, each of which takes all the buffers. `owner` lives as long as they do."""
 
     def row(launch: Launch) -> Row:
-        return as_row(
-            launch._replace(args=tuple(engine.launcher._resolve(arg, owner) for arg in launch.args))
-        )
+        return as_row(launch._replace(args=tuple(engine.launcher.resolve(arg, owner) for arg in launch.args)))
 
     steps, alone, jobs = [], list(layout.alone), [list(map(row, job.launches)) for job in layout.jobs]
     for batch in batches(jobs):

@@ -12,7 +12,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from pullback.compiler.groups.limits import GroupLimits
+from pullback.compiler.groups.limits import MAX_BUFFERS, GroupLimits
 from pullback.compiler.groups.ops import Members, copies, grouped
 from pullback.compiler.region import fused
 from pullback.compiler.target import Target
@@ -111,10 +111,13 @@ class _Agenda:
             return [leader]
         ready, followers = self.ready_of[kind], list[int]()
         room = 2 * self.limits.ahead_bytes - self.ahead  # more than leaders get, so that groups stay whole
+        buffers = 0
         while ready and len(followers) + 1 < self.limits.max_members:
             step = ready[0][1]
             if step != leader and not self.done[step]:
-                if (room := room - self.nbytes[step]) < 0:
+                room -= self.nbytes[step]
+                buffers += len(self.equations[step].inputs + self.equations[step].outputs)
+                if room < 0 or buffers > MAX_BUFFERS:
                     break
                 followers.append(step)
             heapq.heappop(ready)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pullback.compiler.groups.limits import MAX_BUFFERS
 from pullback.compiler.groups.ops import Piece, copies
 from pullback.compiler.groups.strides import Strided, in_step
 from pullback.compiler.target import Target
@@ -243,6 +244,6 @@ def _tabulated(moves: _Moves, equation: Equation, target: Target) -> Equation | 
     pairs = list(moves.pieces(var))
     makers = [moves.makers.get(view.base) for view, _ in pairs]
     computes = any(maker and _is_fusible(maker) and not moves.only_moves(maker) for maker in makers)
-    if pairs[0][0].base is var or (computes and len(pairs) <= target.max_parts):
+    if pairs[0][0].base is var or len(pairs) > MAX_BUFFERS or (computes and len(pairs) <= target.max_parts):
         return None
     return _as_copies(var, pairs)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+MAX_BUFFERS = 1 << 14  # of one step, so that a backend may count them in 16 bits
+
 
 class GroupLimits(NamedTuple):
     """Part of a `Target`. With the defaults nothing is grouped."""

@@ -79,7 +79,3 @@ grouped = core.add(MultiPrimitive("grouped"))  # (*operands, members)
 @grouped.def_infer
 def _infer(*operands: Spec, members: Members) -> tuple[Spec, ...]:
     return tuple(var.spec for var in members.results)
-
-
-for _op in (copies, grouped):  # only a backend with plans for them gets them
-    _op.def_decomposition(lambda *operands, **params: NotImplemented)

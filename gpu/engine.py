@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from pullback.compiler.carries import updating_in_place
+from pullback.compiler.collector import uncollected
 from pullback.compiler.fuse import with_own_buffers
 from pullback.compiler.schedule import into_kernels, schedule
 from pullback.core.engine import Apply, Executable, Resize, Signature
@@ -62,12 +63,12 @@ class CudaEngine(CudaDevice):
 
         Its last `rows` outputs are stacked, and so are written even if some buffer holds them already.
         """
-        program = into_kernels(
-            with_own_buffers(schedule(program, TARGET, fusing=False), rows), TARGET, scalars
-        )
-        if carries := program.inputs[state]:
-            program = updating_in_place(program, carries)
-        return self.guarded(Lowered)(self, program, scalars, carries)
+        with uncollected(program):
+            program = with_own_buffers(schedule(program, TARGET, fusing=False), rows)
+            program = into_kernels(program, TARGET, scalars)
+            if carries := program.inputs[state]:
+                program = updating_in_place(program, carries)
+            return self.guarded(Lowered)(self, program, scalars, carries)
 
 
 _shared: dict[int, CudaEngine] = {}

@@ -146,5 +146,3 @@ class Launcher:
             self._queue.release_with(owner, partial(failures.forget, code))
             return code
         return failures.address if arg is STATUS else arg
-
-    _resolve = resolve

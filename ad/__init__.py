@@ -74,6 +74,13 @@ def _load_all() -> None:
         _load(name)
 
 
+def _is_internal(family: str, op: str) -> bool:
+    """Whether a built-in family has no public function of that name. Other families' ops count as public."""
+    homes = {"core": [""], "routines": [""], "einsum": [".einsum"], "sparse": [".sparse", ".sparse.linalg"]}
+    modules = homes.get(family) or [f".{family}"] * (family in _ON_FIRST_USE)
+    return bool(modules) and not any(op in _importlib.import_module(f"pullback{m}").__all__ for m in modules)
+
+
 if _typing.TYPE_CHECKING:  # type checkers read imports, and would take any name from a `__getattr__`
     from pullback import (
         fft as fft,
@@ -122,5 +129,5 @@ _implement_on_cpu(_core)
 _implement_on_cuda(_core)
 extend.register(_core)
 extend.register(_einsum)
-extend.registry.load_built_in = _load_all
+extend.registry.load_built_in, extend.registry.is_internal = _load_all, _is_internal
 _discover()  # last, since the families that it loads import this module

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import pullback.arrays as xp
 from pullback.core.devices import following
+from pullback.core.dtypes import is_complex
 from pullback.core.pytrees import (
     NAMESPACE,
     IsLeaf,
@@ -69,7 +70,7 @@ def ravel(tree: Any) -> tuple[Tensor, Callable[[Any], Any]]:
             raise ShapeError(f"unravel: the vector must have shape ({starts[-1]},); got {vector.shape}")
         pieces = (vector[i : i + spec.size].reshape(spec.shape) for i, spec in zip(starts, specs))
         return containers.unflatten(
-            (piece if spec.dtype.kind == "c" else piece.real).astype(spec.dtype)
+            (piece if is_complex(spec.dtype) else piece.real).astype(spec.dtype)
             for piece, spec in zip(pieces, specs)
         )
 

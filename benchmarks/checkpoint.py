@@ -3,9 +3,11 @@
     python benchmarks/checkpoint.py [--device cuda:0] [--rows N]
 
 Memory is measured: the peak of `tracemalloc` on the CPU, and what the pool of a new engine grew to on CUDA.
+Each variant has a process of its own, since compiled programs would reuse each other's scratch memory.
 """
 
 import argparse
+import multiprocessing
 import time
 import tracemalloc
 
@@ -35,8 +37,16 @@ def scanned(step):
     return pb.grad(lambda ws, x: pb.sum(pb.scan(lambda x, w: (step(x, w), None), x, ws)[0] ** 2))
 
 
-def measure(f, device, arrays):
+VARIANTS = {
+    "eager": unrolled,
+    "jit": lambda step: pb.jit(unrolled(step)),
+    "jit of scan": lambda step: pb.jit(scanned(step)),
+}
+
+
+def measure(name, saves, device, arrays):
     """The gradient, the peak bytes of its first call, and the best time of later ones."""
+    f = VARIANTS[name](pb.checkpoint(block) if saves else block)
     engine = pb.CpuEngine() if device == "cpu" else pb.gpu.CudaEngine.open(device)
     args = [pb.asarray(array, device=engine) for array in arrays]
     tracemalloc.start()
@@ -52,6 +62,11 @@ def measure(f, device, arrays):
     return gradient, peak, min(times)
 
 
+def in_new_process(*args):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(measure, args)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu")
@@ -59,17 +74,10 @@ def main():
     options = parser.parse_args()
     rng = np.random.default_rng(0)
     arrays = rng.normal(size=(BLOCKS, WIDTH, WIDTH)) / WIDTH**0.5, rng.normal(size=(options.rows, WIDTH))
-    variants = {
-        "eager": unrolled,
-        "jit": lambda step: pb.jit(unrolled(step)),
-        "jit of scan": lambda step: pb.jit(scanned(step)),
-    }
     print(f"{BLOCKS} blocks of {LAYERS} layers, {options.rows} x {WIDTH} float64, on {options.device}")
     print(f"{'':12} {'plain MB':>14} {'ms':>8} {'checkpoint MB':>14} {'ms':>8}")
-    for name, variant in variants.items():
-        plain, saving = (
-            measure(variant(step), options.device, arrays) for step in (block, pb.checkpoint(block))
-        )
+    for name in VARIANTS:
+        plain, saving = (in_new_process(name, saves, options.device, arrays) for saves in (False, True))
         np.testing.assert_allclose(saving[0], plain[0], atol=1e-9 * np.abs(plain[0]).max())
         cells = (f"{peak / 1e6:14.0f} {seconds * 1e3:8.1f}" for _, peak, seconds in (plain, saving))
         print(f"{name:12}", *cells)

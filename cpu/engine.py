@@ -19,6 +19,7 @@ class CpuEngine(Engine):
     """The host. There is one: every call of this class gives the engine that `"cpu"` names."""
 
     kind, name = BackendKind.CPU, "cpu"
+    plans_cheaply = True
     _shared: ClassVar[CpuEngine]
 
     def __new__(cls) -> CpuEngine:

@@ -9,7 +9,6 @@ from pullback.arrays.promotion import ArrayLike, convert, created, fitted, unpla
 from pullback.core import dtypes as dt
 from pullback.core.devices import Device, resolve
 from pullback.core.eager import is_eager
-from pullback.core.state import state
 from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError
 from pullback.ops import scalar, views
@@ -51,7 +50,7 @@ def asarray(
             raise ArgumentError("asarray: another dtype or device needs a copy; leave out copy=False")
     x = x if wanted is None else convert(x, wanted)
     x = created(x) if device is None else transfer(x, engine=resolve(device))
-    return state.make_leaf(x) if requires_grad else x
+    return x._as_leaf() if requires_grad else x
 
 
 asarray.__module__ = "pullback"  # pickles call it by this name, which outlives any layout of the files

@@ -28,7 +28,7 @@ from pullback.arrays import (
 from pullback.arrays.numbers import as_python
 from pullback.arrays.promotion import is_number
 from pullback.arrays.shortcuts import Binary, Unary, of_one, of_two, planned, planned_pair
-from pullback.core.devices import Device
+from pullback.core.devices import Device, resolve
 from pullback.core.dtypes import DTypeLike
 from pullback.core.primitive import Primitive
 from pullback.core.tensor import Tensor
@@ -101,6 +101,7 @@ class _Methods:
     __deepcopy__ = protocols.deep_copy
 
     at = property(indexing.At, doc="Updates that give a new tensor, such as `x.at[i].set(value)` and `.add`.")
+    device = property(lambda x: x.engine or resolve(), doc="The engine that holds it.")
     T = property(manipulation.transpose)
     mT = property(manipulation.matrix_transpose)
     mH = property(lambda x: ew.conj(x.mT), doc="The conjugate transpose of each matrix.")

@@ -1,21 +1,20 @@
-"""From a `device=` argument to an engine."""
+"""From a `device=` argument to an engine. Every `Memory` is an `Engine`, and here it is known as one."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from pullback.core.engine import BackendKind, Engine
+from pullback.core.memory import Memory
 from pullback.core.registry import registry
-from pullback.core.state import setting, state
+from pullback.core.state import following as following, setting, state
+from pullback.core.tensor import Tensor
 from pullback.errors import DeviceError
 
-if TYPE_CHECKING:
-    from pullback.core.tensor import Tensor
-
-Device: TypeAlias = str | Engine
+Device: TypeAlias = str | Memory
 
 _used: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 
@@ -23,7 +22,7 @@ _used: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 def resolve(device: Device | None = None) -> Engine:
     """The engine that `device` names; for None, the one where new tensors now go."""
     if device is None:
-        return state.engine or registry.open(BackendKind.CPU, 0)
+        return state.engine or registry.open(BackendKind.CPU, 0)  # type: ignore[return-value]
     if not isinstance(device, Engine):
         kind, colon, index = str(device).partition(":")
         numbered = kind != BackendKind.CPU.value and index.isdecimal()
@@ -47,16 +46,7 @@ def common_engine(name: str, tensors: Iterable[Tensor]) -> Engine | None:
                     "x.to_device(device) or pb.asarray(x, device=device)"
                 )
             found = engine
-    return found
-
-
-def following(tensors: Iterable[object]) -> setting:
-    """A context in which new tensors go to the device of the first placed one of `tensors`."""
-    for tensor in tensors:
-        engine = getattr(tensor, "engine", None)
-        if isinstance(engine, Engine):
-            return setting("engine", engine)
-    return setting("engine", state.engine)
+    return found  # type: ignore[return-value]
 
 
 @contextmanager

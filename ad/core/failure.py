@@ -1,14 +1,13 @@
 """Failures that depend on values, such as a singular matrix, and the choice of how they surface."""
 
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from pullback.core.frames import user_frame, user_line as user_line
 from pullback.core.state import setting, state
 from pullback.errors import ArgumentError
 
@@ -37,27 +36,9 @@ class Failure(NamedTuple):
         if not issubclass(self.category, Warning):
             raise self.category(text)
         if state.heard is None:
-            warnings.warn(text, self.category, stacklevel=_user_frame()[1])
+            warnings.warn(text, self.category, stacklevel=user_frame()[1])
         else:
             state.heard.append(Failure(self.category, text))
-
-
-def _user_frame() -> tuple[FrameType, int]:
-    """The innermost frame outside this package, and its stack level as seen by our caller."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in (
-        "pullback",
-        "contextlib",
-        "numpy",
-    ):
-        frame, level = frame.f_back, level + 1
-    return frame, level
-
-
-def user_line() -> str:
-    """The file and line of the user's code that is now running."""
-    frame = _user_frame()[0]
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 @contextmanager

@@ -7,17 +7,14 @@ dtypes and parameters, never values.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 from pullback.core import dtypes as dt
-from pullback.core.engine import BackendKind
-from pullback.core.registry import Cell, registered_op
+from pullback.core.memory import BackendKind
 from pullback.core.spec import Spec
 from pullback.core.state import state
+from pullback.core.tensor import Tensor
 from pullback.errors import DTypeError, MissingRuleError
-
-if TYPE_CHECKING:
-    from pullback.core.tensor import Tensor
 
 Rule: TypeAlias = Callable[..., Any]
 Params: TypeAlias = dict[str, Any]
@@ -29,6 +26,22 @@ class Unbatched(NamedTuple):
     """Marks a result of a batching rule that has no batch axis."""
 
     value: Tensor
+
+
+class Cell(NamedTuple):
+    """What one op does on one backend."""
+
+    plan: Rule | None = None  # called once per signature; returns what runs per call
+    decomposition: Rule | None = None  # tried first; returns NotImplemented to leave a signature to `plan`
+    generated: bool = False  # the backend's emitter writes its code
+    reason: str = ""  # why it is unsupported
+    routine: Rule | None = None  # on the CPU, native code that takes the plan's place in a compiled program
+
+    @property
+    def status(self) -> str:
+        if self.plan or self.generated:
+            return "native"
+        return "composed" if self.decomposition else "unsupported"
 
 
 class Op(Generic[R]):
@@ -211,20 +224,17 @@ class Op(Generic[R]):
         """The inverse of `unpack`."""
         return tuple(results) if self.multiple else results[0]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return registered_op, (self.name,)
-
     def __repr__(self) -> str:
         return self.name
 
 
-class Primitive(Op["Tensor"]):
+class Primitive(Op[Tensor]):
     """An op with one result."""
 
     multiple = False
 
 
-class MultiPrimitive(Op[tuple["Tensor", ...]]):
+class MultiPrimitive(Op[tuple[Tensor, ...]]):
     """An op with a tuple of results. Its rules have tuples where a `Primitive`'s have one value."""
 
     multiple = True

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from pullback.core.caching import exact_key, held_bytes
-from pullback.core.devices import following
 from pullback.core.dtypes import Array, as_dtype
 from pullback.core.locks import cached_property
 from pullback.core.primitive import AnyOp, Params
 from pullback.core.spec import Spec
+from pullback.core.state import following
 from pullback.core.tensor import Tensor
 from pullback.errors import TracerError
 

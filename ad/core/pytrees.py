@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import builtins
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol
 
 from pullback.errors import ShapeError
 
-if TYPE_CHECKING:  # start-up does not load it
-    from optree import PyTreeSpec
-
-Structure: TypeAlias = "PyTreeSpec"
 NAMESPACE = "pullback"  # optree looks here for a registered class, and then in its global namespace
 IsLeaf = Callable[[Any], bool] | None
+
+
+class Structure(Protocol):
+    """The containers of a pytree without its leaves. It is optree's `PyTreeSpec`, which is loaded late."""
+
+    num_leaves: int
+
+    def unflatten(self, leaves: Iterable[object], /) -> Any: ...
+    def flatten_up_to(self, tree: object, /) -> list[Any]: ...
+    def is_leaf(self) -> bool: ...
+    def accessors(self) -> list[Sequence[object]]: ...
+    def walk(self, leaves: Iterable[object], visit: Callable[..., object], /) -> object: ...
 
 
 @functools.cache

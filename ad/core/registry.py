@@ -6,18 +6,16 @@ import importlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from pullback.core.dtypes import DType
 from pullback.core.engine import BackendKind, Engine
 from pullback.core.locks import ForkSafeLock, no_fork
+from pullback.core.primitive import AnyOp, Cell as Cell, Op
 from pullback.errors import MissingRuleError, RegistryError
 
-if TYPE_CHECKING:
-    from pullback.core.primitive import AnyOp, Rule
-
 F = TypeVar("F", bound=Callable[..., Any])
-OpT = TypeVar("OpT", bound="AnyOp")
+OpT = TypeVar("OpT", bound=AnyOp)
 
 # Every op must say what it does on these. A backend that comes later cannot ask that of existing families.
 REQUIRED_BACKENDS = (BackendKind.CPU, BackendKind.CUDA)
@@ -37,22 +35,6 @@ def lazy(path: str) -> Callable[..., Any]:
 
     call.path = path  # type: ignore[attr-defined]
     return call
-
-
-class Cell(NamedTuple):
-    """What one op does on one backend."""
-
-    plan: Rule | None = None  # called once per signature; returns what runs per call
-    decomposition: Rule | None = None  # tried first; returns NotImplemented to leave a signature to `plan`
-    generated: bool = False  # the backend's emitter writes its code
-    reason: str = ""  # why it is unsupported
-    routine: Rule | None = None  # on the CPU, native code that takes the plan's place in a compiled program
-
-    @property
-    def status(self) -> str:
-        if self.plan or self.generated:
-            return "native"
-        return "composed" if self.decomposition else "unsupported"
 
 
 class Family:
@@ -163,6 +145,7 @@ class Registry:
         self._lock = ForkSafeLock()
         self.catch_up: Callable[[], None] = lambda: None  # takes families that were still importing
         self.load_built_in: Callable[[], None] = lambda: None  # imports the families that load on first use
+        self.is_internal: Callable[[str, str], bool] = lambda family, op: False  # if users cannot call it
 
     @property
     def families(self) -> dict[str, Family]:
@@ -211,15 +194,18 @@ class Registry:
         return (op for op, kind in list(self._cells) if kind is BackendKind.CPU)
 
     def capabilities(self) -> list[dict[str, str]]:
-        """One row per family, op, backend and dtype, with its status and, if unsupported, the reason."""
+        """One row per family, op, backend and dtype, with its status and, if unsupported, the reason.
+
+        The reason is "internal" for an op that is no public function, but what those or the compiler make.
+        """
         self.load_built_in()
         self.catch_up()
         keys = ("family", "op", "backend", "dtype", "status", "reason")
-        return [
-            dict(zip(keys, (family, op, backend.value, dtype.name, status, reason)))
-            for family, op, backend, dtypes, status, reason in self._rows
-            for dtype in dtypes
-        ]
+        rows = []
+        for family, op, backend, dtypes, status, reason in list(self._rows):
+            reason = reason or "internal" * self.is_internal(family, op)
+            rows += [dict(zip(keys, (family, op, backend.value, d.name, status, reason))) for d in dtypes]
+        return rows
 
     def add_backend(self, kind: BackendKind, opener: Callable[[int], Engine]) -> None:
         """`opener(index)` gives the shared engine of that device."""
@@ -241,3 +227,10 @@ def registered_op(name: str) -> AnyOp:
         if op.name == name:
             return op
     raise MissingRuleError(f"{name} is not registered in this process; import its package first")
+
+
+def _by_name(op: AnyOp) -> tuple[Callable[[str], AnyOp], tuple[str]]:
+    return registered_op, (op.name,)
+
+
+Op.__reduce__ = _by_name  # type: ignore[method-assign,assignment]

@@ -49,7 +49,7 @@ class StagingTrace(Trace):
         self.engine = state.engine
         self.equations: list[Equation] = []
         self._outside: dict[int, tuple[Var, Tensor]] = {}
-        self._literals: dict[Hashable, Literal] = {}
+        self._literal_atoms: dict[Hashable, Literal] = {}
         self._recorded: dict[Hashable, tuple[Var, ...]] = {}
 
     def atom(self, tensor: Tensor) -> Atom:
@@ -58,7 +58,7 @@ class StagingTrace(Trace):
             return tensor.variable
         if is_literal(tensor):
             literal = Literal(tensor.data, tensor.spec)
-            return self._literals.setdefault(literal.key, literal)
+            return self._literal_atoms.setdefault(literal.key, literal)
         tensor._trace.check_open()
         key = id(tensor if isinstance(tensor, Tracer) else tensor.data)
         if key in self._outside and self._outside[key][0].spec is not tensor.spec:

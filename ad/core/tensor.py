@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from types import MemberDescriptorType
-from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Self, TypeAlias
+from typing import Any, ClassVar, Concatenate, Self, TypeAlias
 
 import numpy as np
 
-from pullback.core.devices import resolve
 from pullback.core.dtypes import Array, DType, DTypeLike, is_integer
-from pullback.core.engine import BackendKind, Data, Engine
 from pullback.core.failure import Failure, user_line
+from pullback.core.memory import BackendKind, Data, Memory
 from pullback.core.spec import Shape, Spec
+from pullback.core.trace import Trace as Trace
 from pullback.errors import DerivativeWarning, DeviceError, DTypeError, ShapeError, TracerError
-
-if TYPE_CHECKING:
-    from pullback.core.primitive import AnyOp, Params
 
 DLPACK_DEVICES = {BackendKind.CPU: 1, BackendKind.CUDA: 2}
 Unary: TypeAlias = "Callable[[Tensor], Tensor]"
@@ -26,33 +22,6 @@ Binary: TypeAlias = "Callable[[Tensor, Any], Tensor]"
 Method: TypeAlias = "Callable[Concatenate[Tensor, ...], Tensor]"
 _INDEXING = "numpy.asarray, or an index into a NumPy array (write pb.asarray(table)[i]),"
 _COUNTING = "a size, or an index into a list or a NumPy array (write pb.asarray(table)[i]),"
-_levels = itertools.count(2)  # 0 computes, and 1 is the tape of `requires_grad`
-
-
-class Trace:
-    """One running transform. An op goes to the newest trace among its operands'."""
-
-    closed = False
-
-    def __init__(self) -> None:
-        self.level = next(_levels)
-
-    def process(self, op: AnyOp, operands: Sequence[Tensor], params: Params) -> Any:
-        """Apply `op`, by calling ops on values of older traces."""
-        raise NotImplementedError
-
-    def check_open(self) -> None:
-        if self.closed:
-            raise TracerError(
-                f"{user_line()}: a traced tensor was used after its transform ended; return it from the "
-                "transformed function (has_aux=True carries extra results) instead of storing it"
-            )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.closed = True
 
 
 class Tensor:
@@ -61,11 +30,12 @@ class Tensor:
     # `engine` is None for host values that go anywhere: Python scalars, and a program's constants.
     __slots__ = ("__weakref__", "data", "engine", "spec")
     __array_priority__ = 100
+    _as_leaf: ClassVar[Unary]  # of the tape of `requires_grad`
     _trace: Trace  # the transform that takes the ops on this tensor
     weak = False  # stands for a Python number, and promotes like one
     form: Any = None  # what is known of how a tracer was computed: see `ops/roots.py` and `arrays/numbers.py`
 
-    def __init__(self, data: Data, spec: Spec, engine: Engine | None) -> None:
+    def __init__(self, data: Data, spec: Spec, engine: Memory | None) -> None:
         self.data, self.spec, self.engine = data, spec, engine
 
     @property
@@ -91,10 +61,6 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return self.spec.nbytes
-
-    @property
-    def device(self) -> Engine:
-        return self.engine or resolve()
 
     @property
     def derivative_order(self) -> int:
@@ -290,6 +256,7 @@ class Tensor:
     __dlpack__: ClassVar[Callable[..., Any]]
     nonzero: ClassVar[Callable[..., Any]]
     at: Any
+    device: Memory
     T: Tensor
     mT: Tensor
     mH: Tensor

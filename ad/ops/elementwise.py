@@ -11,8 +11,7 @@ import numpy as np
 from pullback.core import dtypes as dt
 from pullback.core.dtypes import INEXACT, Array, DType, as_dtype, complex_of
 from pullback.core.engine import BackendKind
-from pullback.core.primitive import F, Primitive, Rule
-from pullback.core.registry import Cell
+from pullback.core.primitive import Cell, F, Primitive, Rule
 from pullback.core.spec import Spec, broadcast_shapes, spec_of
 from pullback.core.tensor import Tensor
 from pullback.errors import DTypeError

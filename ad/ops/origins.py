@@ -47,14 +47,14 @@ _RECORDED = frozenset([*scalar.PUBLIC, scalar.cast, *_QUOTIENTS, *_STARTS, *_SUM
 
 
 class Origin(NamedTuple):
-    """The form of `op(*operands, **params)`, or of its result number `index`. An argument has no op."""
+    """The form of `op(*operands, **params)`, or of its result of number `result`. An argument has no op."""
 
     op: AnyOp | None
     operands: Sequence[Tensor]
     params: Params
     depth: int
     squared: bool  # whether the trail holds what may be a square
-    index: int = 0
+    result: int = 0
 
 
 _ARGUMENT = Origin(None, (), {}, 0, False)
@@ -207,7 +207,7 @@ def _back(origin: Origin, lead: _Lead) -> Iterator[_Lead | Watch]:
     y, at, reach = lead
     nearer = reach and reach - 1
     if op is call:
-        yield lead._replace(x=params["program"].evaluate(*operands)[origin.index])
+        yield lead._replace(x=params["program"].evaluate(*operands)[origin.result])
     elif op is scalar.square or op in _SCALINGS:
         yield from _factors(operands[0], operands[-1], at, nearer)
     elif op is contract_op:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import builtins
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ from pullback.core.primitive import Rule
 from pullback.core.tensor import Tensor
 from pullback.errors import DTypeError
 from pullback.ops import complex_numpy, core
-from pullback.ops.elementwise import Elementwise, add_tangents, elementwise, product_jvp, zmul as zmul
+from pullback.ops.elementwise import Code, Elementwise, add_tangents, elementwise, product_jvp, zmul as zmul
 from pullback.ops.views import literal
 
 Tangents = tuple[Tensor | None, ...]
@@ -43,7 +44,7 @@ Tangents = tuple[Tensor | None, ...]
 PUBLIC: dict[Elementwise, int] = {}  # the entries that are functions of `pullback`, with their arities
 
 
-def _op(name: str, dtypes: Any = INEXACT, public: bool = True, **entry: Any) -> Elementwise:
+def _op(name: str, dtypes: Sequence[DType] = INEXACT, public: bool = True, **entry: Any) -> Elementwise:
     """An entry. NumPy's and each backend's functions of the same name are the defaults."""
     numpy = entry.setdefault("numpy", getattr(np, name, None))
     arity = len(entry.get("partials", ())) or getattr(numpy, "nin", 1)
@@ -56,15 +57,15 @@ def _op(name: str, dtypes: Any = INEXACT, public: bool = True, **entry: Any) -> 
     return op
 
 
-def _test(name: str, dtypes: Any, **entry: Any) -> Elementwise:
+def _test(name: str, dtypes: Sequence[DType], **entry: Any) -> Elementwise:
     return _op(name, dtypes, result=lambda _: bool_, **entry)
 
 
-def _everywhere(template: str) -> dict[str, Any]:
+def _everywhere(template: str) -> dict[str, Code]:
     return {"cuda": template, "cpu": template}
 
 
-def _wrapping(sign: str, boolean: str = "^") -> dict[str, Any]:
+def _wrapping(sign: str, boolean: str = "^") -> dict[str, Code]:
     plain, logical = f"{{0}} {sign} {{1}}", f"{{0}} {boolean} {{1}}"
     cuda = {"f": plain, "i u": f"({{U}}){{0}} {sign} ({{U}}){{1}}", "b": logical}
     return {"cuda": cuda, "cpu": {"f i u": plain, "b": logical}}

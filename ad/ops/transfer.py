@@ -6,6 +6,7 @@ from typing import Any
 
 from pullback.core.engine import Engine
 from pullback.core.failure import user_line
+from pullback.core.memory import Memory
 from pullback.core.primitive import Primitive
 from pullback.core.staging import Staged, is_staging
 from pullback.core.tensor import Tensor, Tracer
@@ -43,6 +44,6 @@ def _vjp(active: object, x: Tensor, *, engine: Engine) -> tuple[Tensor, Any]:
     return transfer(x, engine=engine), lambda ct: [transfer(ct, engine=source) if source else ct]
 
 
-def place(x: Tensor, engine: Engine) -> Tensor:
+def place(x: Tensor, engine: Memory) -> Tensor:
     """`x`, on `engine` if it has no device yet. A staged function leaves that to its program."""
     return x if x.engine or is_staging() else transfer(x, engine=engine)

@@ -11,8 +11,7 @@ import numpy as np
 from pullback.core.dtypes import ALL, DType, int64
 from pullback.core.eager import EAGER
 from pullback.core.engine import BackendKind
-from pullback.core.primitive import Primitive
-from pullback.core.registry import Cell
+from pullback.core.primitive import Cell, Primitive
 from pullback.core.spec import Shape, Spec, broadcast_shapes, spec_of
 from pullback.core.state import state
 from pullback.core.tensor import Tensor
@@ -55,7 +54,7 @@ def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
     if shape == x.spec.shape:
         return x
     if x._trace is state.trace is EAGER and x.engine and math.prod(shape) == x.spec.size:
-        y = x.engine.reshape(x, spec_of(shape, x.spec.dtype))
+        y: Tensor | None = x.engine.reshape(x, spec_of(shape, x.spec.dtype))  # type: ignore[attr-defined]
         if y is not None:
             return y
     return reshape(x, shape=shape)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from pullback.arrays.promotion import common_dtype, fitted
 from pullback.core.dtypes import bool_
 from pullback.core.failure import Failure
 from pullback.core.primitive import Params
-from pullback.core.program import Literal, Program, Var
+from pullback.core.program import Atom, Literal, Program, Var
+from pullback.core.pytrees import Structure
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError, DTypeError
@@ -29,7 +30,9 @@ from pullback.transforms.masks import Mask, cut, partition, present
 from pullback.transforms.programs import jvp_program
 
 
-def rewired(program: Program, inputs: Sequence[Var] | None = None, outputs: Any = None) -> Program:
+def rewired(
+    program: Program, inputs: Sequence[Var] | None = None, outputs: Sequence[Atom] | None = None
+) -> Program:
     inputs, outputs = (
         program.inputs if inputs is None else inputs,
         program.outputs if outputs is None else outputs,
@@ -104,7 +107,7 @@ def with_an_output(program: Program) -> Program:
     return rewired(program, outputs=[Literal(dummy.data, dummy.spec)])
 
 
-def as_count(name: str, value: Any, least: int) -> int:
+def as_count(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
         raise ArgumentError(f"{name} must be a Python int of at least {least}, or None; got {value!r}")
     return int(value)
@@ -142,7 +145,7 @@ def conformed(what: str, x: Tensor, spec: Spec) -> Tensor:
 
 def stage_step(
     name: str, step: Callable[..., tuple[Any, list[Tensor]]], init: Any, rows: Sequence[Spec] = ()
-) -> tuple[StagedFunction, list[Tensor], Any]:
+) -> tuple[StagedFunction, list[Tensor], Structure]:
     """Stage `step(carry, *rows) -> (carry, extras)`. Also gives the first carry's leaves and structure.
 
     A carry that starts as a Python number takes the dtype that the step gives it, as in JAX.
@@ -151,7 +154,7 @@ def stage_step(
     ends: list[Tensor] = []
     returned = structure
 
-    def flat(given: Any, *values: Tensor) -> list[Tensor]:
+    def flat(given: Structure, *values: Tensor) -> list[Tensor]:
         nonlocal returned
         carry, extras = step(given.unflatten(values[: len(start)]), *values[len(start) :])
         ends[:], returned = boundary.flatten(name, carry)
@@ -179,7 +182,7 @@ def stage_step(
     return staged, start, structure
 
 
-def key_orders(structure: Any) -> list[tuple[Any, ...]]:
+def key_orders(structure: Structure) -> list[tuple[Hashable, ...]]:
     return boundary.flatten_with_key_orders(structure.unflatten(range(structure.num_leaves)))[2]
 
 
@@ -191,5 +194,5 @@ def _promoted(name: str, x: Tensor, y: Tensor) -> Tensor:
     return fitted(f"{name}: the first carry", x, common_dtype([x, y])).weakened(y.weak)
 
 
-def final_carry(structure: Any, start: Sequence[Tensor], ends: Sequence[Tensor]) -> Any:
+def final_carry(structure: Structure, start: Sequence[Tensor], ends: Sequence[Tensor]) -> Any:
     return boundary.unflatten(structure, [y.weakened(x.weak) for x, y in zip(start, ends)])

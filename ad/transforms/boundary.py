@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from pullback.arrays.promotion import fitted, operand
 from pullback.core.devices import resolve
 from pullback.core.dtypes import OF_PYTHON, is_differentiable
 from pullback.core.failure import Failure
+from pullback.core.pytrees import Structure
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor, Trace
 from pullback.errors import ArgumentError, DerivativeWarning, DTypeError, ShapeError
@@ -40,7 +41,7 @@ class MismatchError(ShapeError, DTypeError):
     """JAX raises TypeError here, and NumPy users expect ValueError."""
 
 
-def as_tensor(name: str, leaf: Any) -> Tensor:
+def as_tensor(name: str, leaf: object) -> Tensor:
     """A leaf of an argument or a result. A Python number stays weak, and goes to any device."""
     if isinstance(leaf, Tensor):
         return leaf
@@ -56,7 +57,7 @@ def as_tensor(name: str, leaf: Any) -> Tensor:
     )
 
 
-def is_huge(leaf: Any) -> bool:
+def is_huge(leaf: object) -> bool:
     """Whether it is a Python int that no weak tensor can stand for."""
     return type(leaf) is int and leaf.bit_length() > 63
 
@@ -74,25 +75,25 @@ def warn_if_constant(name: str, primals: Sequence[Tensor]) -> None:
         Failure(DerivativeWarning, message).report(0)
 
 
-def flatten(name: str, values: Any) -> tuple[list[Tensor], Any]:
+def flatten(name: str, values: Any) -> tuple[list[Tensor], Structure]:
     """The leaves of a pytree as tensors, and its structure."""
     leaves, structure = tree.flatten(values)
     return [as_tensor(name, leaf) for leaf in leaves], structure
 
 
-def flatten_with_key_orders(values: Any) -> tuple[list[Any], Any, list[tuple[Any, ...]]]:
+def flatten_with_key_orders(values: Any) -> tuple[list[Any], Structure, list[tuple[Hashable, ...]]]:
     """The leaves of a pytree, its structure, and the keys of each dict in the order that this ignores."""
     nodes: list[object] = []
     leaves, structure = tree.flatten(values, is_leaf=nodes.append)  # type: ignore[arg-type]
     return leaves, structure, [*map(tuple, filter(_is_dict, nodes))]  # type: ignore[arg-type]
 
 
-def unflatten(structure: Any, tensors: Sequence[Tensor]) -> Any:
+def unflatten(structure: Structure, tensors: Sequence[Tensor]) -> Any:
     """A pytree of results, with those that have no device yet put on the default one."""
     return structure.unflatten([x if x.engine else place(x, resolve()) for x in tensors])
 
 
-def matching(name: str, structure: Any, values: Any, specs: Sequence[Spec]) -> list[Tensor]:
+def matching(name: str, structure: Structure, values: Any, specs: Sequence[Spec]) -> list[Tensor]:
     """The leaves of `values`, which must have the given structure and specs."""
     tensors = []
     for leaf, spec in zip(tree.flatten_like(name, structure, values), specs, strict=True):
@@ -127,16 +128,16 @@ def select(
 ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """`f` as a function of the arguments at `argnums` alone, and those arguments."""
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
-    chosen = [i % len(args) for i in numbers if -len(args) <= i < len(args)]
-    if len(set(chosen)) != len(numbers):
+    positions = [i % len(args) for i in numbers if -len(args) <= i < len(args)]
+    if len(set(positions)) != len(numbers):
         raise ArgumentError(
             f"{name}: argnums={argnums} must name distinct ones of {len(args)} positional arguments"
         )
 
     def partial(*values: Any) -> Any:
         full = list(args)
-        for i, value in zip(chosen, values):
+        for i, value in zip(positions, values):
             full[i] = value
         return f(*full, **kwargs)
 
-    return partial, tuple(args[i] for i in chosen)
+    return partial, tuple(args[i] for i in positions)

@@ -56,7 +56,7 @@ def _vjp(active: Mask, *inputs: Tensor, program: Program) -> tuple[Sequence[Tens
 forward_and_batch_rules(call, call)
 
 
-def _static_arguments(f: Callable[..., Any], numbers: Any, names: Any) -> tuple[set[int], set[str]]:
+def _static_arguments(f: Callable[..., Any], numbers: Numbers, names: Names) -> tuple[set[int], set[str]]:
     """The static positions and names, each completed from the other as far as the signature allows."""
     numbers = {numbers} if isinstance(numbers, int) else set(numbers or ())
     names = {names} if isinstance(names, str) else set(names or ())
@@ -74,7 +74,7 @@ def _static_arguments(f: Callable[..., Any], numbers: Any, names: Any) -> tuple[
     return numbers, names
 
 
-def _array_as_tensor(leaf: Any) -> Any:
+def _array_as_tensor(leaf: object) -> Any:
     return boundary.as_tensor("jit", leaf) if isinstance(leaf, np.ndarray) else leaf
 
 

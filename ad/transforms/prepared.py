@@ -14,6 +14,7 @@ from pullback.core.eager import EAGER, is_eager
 from pullback.core.engine import Engine, Executable
 from pullback.core.locks import cached_property
 from pullback.core.program import Program
+from pullback.core.pytrees import Structure
 from pullback.core.spec import Spec
 from pullback.core.state import setting, state
 from pullback.core.tensor import Tensor, Tracer
@@ -26,7 +27,7 @@ from pullback.transforms import boundary
 signature_of = operator.attrgetter("spec", "engine", "weak")
 
 
-def numbers_in(structure: Any) -> tuple[Hashable, ...]:
+def numbers_in(structure: Structure) -> tuple[Hashable, ...]:
     """The dict keys and other labels of a pytree that its structure compares too loosely, as `1 == 1.0`."""
     found: list[Hashable] = []
 
@@ -40,7 +41,7 @@ def numbers_in(structure: Any) -> tuple[Hashable, ...]:
 class FunctionProgram(Program):
     """A program with the calling convention of the function that it was traced from."""
 
-    def __init__(self, f: Callable[..., Any], arguments: Any, likes: Sequence[Spec | Tensor]) -> None:
+    def __init__(self, f: Callable[..., Any], arguments: Structure, likes: Sequence[Spec | Tensor]) -> None:
         def flat(*tensors: Tensor) -> list[Tensor]:
             results, self.results = boundary.flatten("jit", f(*arguments.unflatten(tensors)))
             self.weak = [y.weak for y in results]  # which of them stand for Python numbers

@@ -127,7 +127,7 @@ def value_and_grad(
     return transformed(differentiated, value_and_grad, fun, **options)
 
 
-def _check_scalar(value: Any, holomorphic: bool) -> None:
+def _check_scalar(value: object, holomorphic: bool) -> None:
     if not isinstance(value, Tensor) or value.ndim:
         got = value.spec if isinstance(value, Tensor) else f"a {type(value).__name__}"
         raise boundary.MismatchError(

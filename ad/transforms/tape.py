@@ -16,7 +16,7 @@ from pullback.core.eager import EAGER, is_eager, plan_cache, plan_for
 from pullback.core.locks import ForkSafeLock
 from pullback.core.primitive import AnyOp, Params
 from pullback.core.staging import Staged, is_literal
-from pullback.core.state import State, state
+from pullback.core.state import state
 from pullback.core.tensor import Tensor, Trace, Tracer
 from pullback.errors import DTypeError, ShapeError
 from pullback.ops import views
@@ -334,7 +334,7 @@ def requiring_grad(x: Tensor) -> Tensor:
     return Taped(BASE, x, Leaf(None, None, ()))
 
 
-State.make_leaf = staticmethod(requiring_grad)
+Tensor._as_leaf = requiring_grad
 
 
 def backpropagate(roots: Sequence[Node | None], seeds: Tangents, release: bool = False) -> dict[Node, Tensor]:

@@ -87,6 +87,13 @@ def test_a_third_backend_breaks_no_family(monkeypatch):
     assert (statuses["exp"], statuses["kink"], statuses["square"]) == ("unsupported", "composed", "native")
 
 
+def test_the_table_marks_what_users_cannot_call():
+    reasons = {(row["family"], row["op"]): row["reason"] for row in registry.capabilities()}
+    internal = [("core", "kink"), ("core", "fused"), ("linalg", "svd_rule"), ("nn", "slide"), ("fft", "c2c")]
+    public = [("core", "exp"), ("core", "scan"), ("linalg", "svd"), ("einsum", "ncon"), ("sparse", "cg")]
+    assert [reasons[op] for op in internal + public] == ["internal"] * len(internal) + [""] * len(public)
+
+
 def test_every_lazy_implementation_exists():
     import importlib
 

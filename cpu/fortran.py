@@ -80,6 +80,7 @@ class Fortran(enum.Enum):
         return wrapper
 
     @staticmethod
+    @functools.cache
     def integer() -> DType:
         """The dtype of this SciPy's sizes and indices."""
         return np.dtype(f"i{_integer_bytes()}")

@@ -11,6 +11,7 @@ from pullback.linalg import primitives
 from pullback.linalg.algebra import hermitian, offsets
 from pullback.linalg.arguments import ArrayLike, checked, matrices
 from pullback.linalg.declarations import public, rule_op
+from pullback.linalg.replays import replayed
 from pullback.linalg.solvers import substitute
 
 _cholesky = rule_op("cholesky", 2)
@@ -69,6 +70,7 @@ def cholesky_of(name: str, a: ArrayLike, upper: bool) -> Tensor:
     return _cholesky(a.mT, name=name).mT if upper else _cholesky(a, name=name)
 
 
+@replayed
 @public
 def cholesky(a: ArrayLike, /, *, upper: bool = False) -> Tensor:
     """The lower `l` with `a = l @ l.mH`, or with `upper` its adjoint. Only that triangle of `a` is used."""

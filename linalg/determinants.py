@@ -25,6 +25,7 @@ from pullback.linalg.algebra import (
 )
 from pullback.linalg.arguments import ArrayLike, matrices
 from pullback.linalg.declarations import Tangents, multi_rule_op, public, rule_op
+from pullback.linalg.replays import replayed
 from pullback.linalg.solvers import inverse, solver, substitute
 
 _det = rule_op("det", 2, 2, 1, 1, 0)  # (a, *lu(a)), as are the next two
@@ -184,6 +185,7 @@ def _slogdet_jvp(tangents: Tangents, results: Sequence[Tensor], a: Tensor, *fact
     return (growth - growth.real) * results[0] if is_complex(a.dtype) else None, growth.real
 
 
+@replayed
 @public
 def det(a: ArrayLike) -> Tensor:
     """The determinant of each matrix."""

@@ -17,6 +17,7 @@ from pullback.linalg.cuts import Cut
 from pullback.linalg.declarations import Tangents, multi_rule_op, public, rule_op
 from pullback.linalg.definite import cholesky_of
 from pullback.linalg.gauge import phases
+from pullback.linalg.replays import replayed
 from pullback.linalg.schur import eig_by_schur
 from pullback.linalg.solvers import inverse, substitute
 from pullback.linalg.spectra import Pairs, converged, define_values, paired
@@ -140,6 +141,7 @@ def _standard_form(name: str, a: ArrayLike, b: ArrayLike, UPLO: str) -> tuple[Te
     return substitute(factor, half, lower=True, left=False, adjoint=True), factor
 
 
+@replayed
 @public
 def eigh(
     a: ArrayLike, UPLO: str = "L", *, b: ArrayLike = None, fix_phases: bool = False, broadening: float = 0.0
@@ -157,6 +159,7 @@ def eigh(
     return EighResult(w, v * phases(v).conj() if fix_phases else v)
 
 
+@replayed
 @public
 def eigvalsh(a: ArrayLike, UPLO: str = "L", *, b: ArrayLike = None) -> Tensor:
     """The eigenvalues of `eigh`."""
@@ -198,6 +201,7 @@ def eig(a: ArrayLike, *, broadening: float = 0.0) -> EigResult:
     return EigResult(w, v * phases(v).conj())
 
 
+@replayed
 @public
 def eigvals(a: ArrayLike) -> Tensor:
     """The eigenvalues of `eig`."""

@@ -12,6 +12,7 @@ from pullback.linalg import primitives
 from pullback.linalg.algebra import column, indices, offsets, row, take_columns, take_rows
 from pullback.linalg.arguments import ArrayLike, matrices
 from pullback.linalg.declarations import Tangents, public
+from pullback.linalg.replays import replayed
 from pullback.linalg.solvers import substitute
 
 
@@ -52,6 +53,7 @@ def _full_pivot_lu_jvp(tangents: Tangents, results: Sequence[Tensor], a: Tensor)
     return _lu_tangent(packed, take_columns(take_rows(tangents[0], rows), columns)), None, None
 
 
+@replayed
 @public
 def lu_factor(a: ArrayLike) -> tuple[Tensor, Tensor]:
     """`(lu, pivots)` for `lu_solve`: both factors in one matrix, and the row that each step swapped in."""
@@ -59,6 +61,7 @@ def lu_factor(a: ArrayLike) -> tuple[Tensor, Tensor]:
     return packed, pivots
 
 
+@replayed
 @public
 def lu(a: ArrayLike, permute_l: bool = False, *, p_indices: bool = False) -> tuple[Tensor, ...]:
     """`(p, l, u)` with `a = p @ l @ u`; `(p @ l, u)` with `permute_l`. With `p_indices`, `a = l[p] @ u`."""

@@ -14,6 +14,7 @@ from pullback.linalg.complement import Options
 from pullback.linalg.cuts import widest
 from pullback.linalg.declarations import Tangents, public, rule_op
 from pullback.linalg.leading import Spectrum
+from pullback.linalg.replays import replayed
 from pullback.linalg.singular import singular_spectrum, singular_values
 from pullback.linalg.solvers import broadcast_solve
 from pullback.linalg.subspaces import best_approximation
@@ -128,6 +129,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> LstsqResult
     return LstsqResult(x, residuals, pb.sum(inverse.kept, axis=-1), factors[1])
 
 
+@replayed
 @public
 def matrix_rank(
     A: ArrayLike, tol: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = None

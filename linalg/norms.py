@@ -6,12 +6,25 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import as_axes, divide_tangent, is_complex, kinked, magnitude, multiply_tangent, real_of
+from pullback.extend import (
+    BackendKind,
+    as_axes,
+    divide_tangent,
+    is_complex,
+    is_eager,
+    kinked,
+    magnitude,
+    multiply_tangent,
+    real_of,
+)
 from pullback.linalg.algebra import largest, power_of_two_near
 from pullback.linalg.arguments import ArrayLike, check_option, inexact, matrices
 from pullback.linalg.declarations import Tangents, public, rule_op
+from pullback.linalg.replays import replayed
 from pullback.linalg.singular import singular_values
 from pullback.linalg.solvers import inverse
 
@@ -55,7 +68,24 @@ def _extreme(x: Tensor, axes: tuple[int, ...], greatest: bool) -> Tensor:
     return (pb.max if greatest else pb.min)(x, axis=axes, keepdims=True)
 
 
+def _unscaled(x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
+    """The 2-norm of a plain CPU tensor, if a look at its sums of squares shows that they are in range."""
+    if not (x.size and x.engine and x.engine.kind is BackendKind.CPU and is_eager([x])):
+        return None
+    limits = np.finfo(x.dtype)
+    if len(axes) == x.ndim and x.dtype == np.float64:
+        flat = x.reshape((x.size,))
+        total = (flat @ flat).reshape((1,) * x.ndim)
+    else:
+        total = pb.sum_of_squares(x, axes, keepdims=True)
+    sums = np.asarray(total)
+    least, most = (sums.item(),) * 2 if total.size == 1 else (sums.min(), sums.max())
+    return pb.sqrt(total) if x.size * float(limits.tiny) < least <= most < math.inf else None
+
+
 def _euclidean(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    if (value := _unscaled(x, axes)) is not None:
+        return value
     value = _p_norm(x, p=2.0, axes=axes)
     return kinked(value, x, square=lambda: pb.sum_of_squares(x, axes, keepdims=True), name="norm")
 
@@ -149,6 +179,10 @@ def norm(
 def cond(x: ArrayLike, p: float | str | None = None) -> Tensor:
     """The condition number in the matrix norm `p`, by default 2. It is infinite for a singular matrix."""
     check_option("cond", "p", p, (None, *_MATRIX_ORDERS))
+    return (_spectral_cond if p in (None, 2, -2) else _cond)(x, p)
+
+
+def _cond(x: ArrayLike, p: float | str | None) -> Tensor:
     x = matrices("cond", x, square=p not in (None, 2, -2))
     if 0 in x.shape[-2:]:
         raise pb.LinAlgError(f"cond: an empty matrix has no condition number; got {x.spec}")
@@ -162,3 +196,6 @@ def cond(x: ArrayLike, p: float | str | None = None) -> Tensor:
         value = matrix_norm(x, ord=p) * matrix_norm(pb.where(singular, 0, inverted), ord=p)
         value = pb.where(singular.reshape(value.shape), math.nan, value)
     return pb.where(pb.isnan(value) & ~pb.any(pb.isnan(x), axis=(-2, -1)), math.inf, value)
+
+
+_spectral_cond = replayed(_cond)  # the other norms hold sums

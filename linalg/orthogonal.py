@@ -23,6 +23,7 @@ from pullback.linalg.arguments import ArrayLike, check_option, matrices
 from pullback.linalg.declarations import Tangents, public
 from pullback.linalg.least_squares import pinv
 from pullback.linalg.primitives import Vectors
+from pullback.linalg.replays import replayed
 from pullback.linalg.solvers import substitute
 from pullback.linalg.ties import resolution
 
@@ -148,6 +149,7 @@ def qr(
 ) -> PivotedQRResult: ...
 @overload
 def qr(a: ArrayLike, mode: str = ..., *, pivoting: bool = ..., positive: bool = ...) -> _Factors: ...
+@replayed
 @public
 def qr(a: ArrayLike, mode: str = "reduced", *, pivoting: bool = False, positive: bool = False) -> _Factors:
     """`(Q, R)` with `a = Q @ R`. `Q` is square if `mode` is "complete", and left out if it is "r".

@@ -175,3 +175,5 @@ banded_solve.def_infer(lambda ab, b, *, lower: (b, _indices(b)))
 
 
 BACKEND_OPS = tuple(family.ops)  # the ops that other modules add are decomposed into these
+for _op in BACKEND_OPS:
+    _op.groupable = True

@@ -15,6 +15,7 @@ from pullback.linalg.cuts import Cut
 from pullback.linalg.declarations import Tangents, multi_rule_op, public, rule_op
 from pullback.linalg.gauge import phases
 from pullback.linalg.primitives import Vectors
+from pullback.linalg.replays import replayed
 from pullback.linalg.spectra import Pairs, converged, define_values
 from pullback.linalg.truncation import truncate
 from pullback.linalg.turns import Scale, Watched, singular_turns
@@ -118,6 +119,7 @@ def svd(
     fix_phases: bool = ...,
     broadening: float = ...,
 ) -> SVDResult | Tensor: ...
+@replayed
 @public
 def svd(
     a: ArrayLike,
@@ -141,6 +143,7 @@ def svd(
     return SVDResult(u, s, vh)
 
 
+@replayed
 @public
 def svdvals(x: ArrayLike, /) -> Tensor:
     """The singular values, in descending order."""

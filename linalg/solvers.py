@@ -23,6 +23,7 @@ from pullback.linalg import primitives
 from pullback.linalg.algebra import column, diagonal_of, identity, take_rows
 from pullback.linalg.arguments import ArrayLike, as_int, check_option, checked, inexact, matrices
 from pullback.linalg.declarations import Tangents, public, rule_op
+from pullback.linalg.replays import replayed
 
 _SINGULAR = "is singular; use lstsq or pinv, or pb.on_error('nan') to get NaN"
 
@@ -118,13 +119,15 @@ def _solve_value(
 def _solve_jvp(tangents: Tangents, x: Tensor, *operands: Tensor, adjoint: bool, name: str | None) -> Tensor:
     da, *_, db = tangents
     if da is not None:  # a x = b, so a dx = db - da x
-        db = add_tangents(db, -((da.mH if adjoint else da) @ x))
+        db = add_tangents(db, (da.mH if adjoint else da) @ -x)
     return _solve(*operands[:-1], db, adjoint=adjoint, name=name)
 
 
 @_solve.def_transpose(4)
 def _solve_transpose(ct: Tensor, *operands: Tensor, adjoint: bool, name: str | None) -> Tensor:
-    return _solve(*operands[:-1], ct, adjoint=not adjoint, name=name)
+    """The check goes before the solve, where it fuses with whatever made the cotangent."""
+    ct = checked(ct, operands[3] != 0, name, _SINGULAR) if name else ct
+    return _solve(*operands[:-1], ct, adjoint=not adjoint, name=None)
 
 
 _solve.def_infer(lambda *operands, **_: operands[-1])
@@ -195,6 +198,7 @@ def _index_rows(name: str, what: str, value: ArrayLike, lu: Tensor) -> Tensor:
     return guard(x, (x < 0) | (x >= lu.shape[-1]), failure, x).astype(pb.int32)
 
 
+@replayed
 @public
 def solve(a: ArrayLike, b: ArrayLike) -> Tensor:
     """The `x` with `a @ x = b`. `b` is one vector if it is 1-d, and otherwise matrices. Batches broadcast."""
@@ -202,12 +206,14 @@ def solve(a: ArrayLike, b: ArrayLike) -> Tensor:
     return broadcast_solve("solve", a, b, solver(a, "solve"))
 
 
+@replayed
 @public
 def inv(a: ArrayLike) -> Tensor:
     """The inverse of each matrix."""
     return inverse(matrices("inv", a, square=True), "inv")
 
 
+@replayed
 @public
 def solve_triangular(
     a: ArrayLike, b: ArrayLike, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False
@@ -228,8 +234,11 @@ def cho_solve(c_and_lower: tuple[ArrayLike, bool | Tensor], b: ArrayLike) -> Ten
     side = c_and_lower[1]
     if isinstance(side, Tensor):  # the pair has passed through a transform
         c, side = pb.where(side, c, c.mH), True
-    lower = bool(side)
+    return _solve_cholesky(c, b, bool(side))
 
+
+@replayed
+def _solve_cholesky(c: Tensor, b: Tensor, lower: bool) -> Tensor:
     def solve(y: Tensor, _: bool) -> Tensor:
         return substitute(c, substitute(c, y, lower=lower, adjoint=not lower), lower=lower, adjoint=lower)
 

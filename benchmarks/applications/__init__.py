@@ -92,7 +92,7 @@ APPLICATIONS = {
     ),
     "ipeps_6": Application(
         "quantum.ipeps",
-        cuda={"D": 6, "chi": 128, "steps": 8},
+        cuda={"D": 6, "chi": 128, "steps": 10},
         cpu={"D": 6, "chi": 24, "steps": 2},
         peers=("jax",),  # PyTorch calls the same eigensolver, and is slower around it
     ),

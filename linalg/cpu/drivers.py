@@ -64,7 +64,7 @@ def lu(s: Script, a: Block, packed: Block, pivots: Block, permutation: Block, in
                 rest = x[panel.start :, panel]
                 s.call(Fortran.GETRF, *rest.shape, rest, m, pivots[:, panel], info)
                 if i:
-                    s.help(helpers.add, pivots[:, panel], panel.start)
+                    s.help(helpers.add, pivots[:, panel], numbers=(panel.start,))
         if width < n:
             s.stage()
     for panel in panels:
@@ -74,7 +74,7 @@ def lu(s: Script, a: Block, packed: Block, pivots: Block, permutation: Block, in
         s.copy(packed[:, panel], x[:, panel])
     if width < n:
         s.stage()
-    s.help(helpers.add, pivots, -1)
+    s.help(helpers.add, pivots, numbers=(-1,))
     s.help(helpers.follow_swaps, pivots, permutation)
     s.help(helpers.find_extreme, packed.diagonal, info)
     with s.when(info):
@@ -200,7 +200,7 @@ def pivoted_qr(s: Script, a: Block, *results: Block, vectors: Vectors) -> None:
     zeros = replace(order, dtype=np.dtype(f"f{order.dtype.itemsize}"))  # they leave every column free to move
     s.call(Fortran.LASET, "A", n, 1, 0.0, 0.0, zeros, n)
     s.call(Fortran.GEQP3, m, n, x, m, order, tau, *work, *_reals(s, a, 2 * n), ignored)
-    s.help(helpers.add, order, -1)
+    s.help(helpers.add, order, numbers=(-1,))
     _take_r(s, r, x[:, :n])
     if vectors != "none":
         s.call(Fortran.ORGQR, m, inner, k, x, m, tau, *work, ignored)

@@ -136,7 +136,7 @@ find_extreme = _finder(_is_extreme)
 fail_earlier = _finder(lambda peak: ~(peak < np.inf), keeps=True)
 
 
-@_helper(lambda x, flag: np.copyto(flag, ~np.isfinite(x).all((1, 2), keepdims=True)))
+@_helper(lambda x, flag: np.logical_not(np.logical_and.reduce(np.isfinite(x), (1, 2), keepdims=True), flag))
 def screen(b: Builder, x: Matrix, flag: Matrix) -> None:
     """Flags a dense matrix that is not finite."""
     finite = b.variable(b.value(True, np.dtype(bool)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -9,7 +10,19 @@ import numpy as np
 
 from pullback.extend import DType, Spec, native, real_of
 from pullback.linalg.cpu.numbers import Batch, Matrix
-from pullback.linalg.cpu.script import CONSTANTS, Block, Branch, Call, Help, Helper, Script, Step, Transpose
+from pullback.linalg.cpu.script import (
+    FIRST_ARRAY,
+    SCRATCH,
+    Block,
+    Branch,
+    Call,
+    Help,
+    Helper,
+    Script,
+    Step,
+    Transpose,
+    bytes_of,
+)
 
 Address = native.Address
 Builder = native.Builder
@@ -43,14 +56,19 @@ def _numbers(*numbers: int) -> list[_Word]:
     return [(_NUMBER, number) for number in numbers]
 
 
-def _encode(steps: Sequence[Step], uses: dict[_Use, int]) -> list[int]:
-    """Instructions, each of a kind, a count of words, and those words. Adds to the helpers in `uses`."""
+def _encode(steps: Sequence[Step], uses: dict[_Use, int], keep: Callable[[bytes], int]) -> list[int]:
+    """Instructions, each of a kind, a count of words, and those words.
+
+    It adds to the helpers in `uses`, and has `keep` give each constant an address.
+    """
     code: list[int] = []
     for step in steps:
         kind, inner = _CALL, []
         match step:
-            case Call(routine, dtype, arguments):
-                words = [*_numbers(routine.address(dtype)), *map(_place, arguments)]
+            case Call(routine, arguments):
+                words = _numbers(routine.address(dtype := step.dtype))
+                for x in arguments:
+                    words.append(_place(x) if isinstance(x, Block) else (_NUMBER, keep(bytes_of(x, dtype))))
             case Transpose(target, source):
                 words = [*_numbers(native.transposer(source.dtype.itemsize)), _place(source)]
                 words += *_numbers(source.steps[0]), _place(target), *_numbers(target.steps[1], *source.shape)
@@ -60,7 +78,7 @@ def _encode(steps: Sequence[Step], uses: dict[_Use, int]) -> list[int]:
                 words = [word for x in blocks for word in (_place(x), *_numbers(*x.shape, *x.steps))]
                 words += _numbers(*numbers)
             case Branch(flag, nonzero, taken):
-                kind, inner = _BRANCH, _encode(taken, uses)
+                kind, inner = _BRANCH, _encode(taken, uses, keep)
                 words = [_place(flag), *_numbers(nonzero, len(inner))]
         code += [kind, len(words), *(part for word in words for part in word), *inner]
     return code
@@ -92,13 +110,13 @@ def _follow(b: Builder, code: Pointer, length: Value, bases: Pointer, uses: Sequ
 
 def _write_script(b: Builder, given: Pointer, task: Value, thread: Value, arrays: int, *uses: _Use) -> None:
     """A task is one of a stage's, or if that has only one, a share of the batch."""
-    code, tasks, batch, share, constants, scratch, per_thread = (given[i] for i in range(7))
+    code, tasks, batch, share, scratch, per_thread = (given[i] for i in range(6))
     table, own, first = code.pointer(_INT64), task % tasks, task // tasks * share
-    bases = b.array(_INT64, 3 + arrays) + 1
-    bases[_NUMBER], bases[CONSTANTS], bases[CONSTANTS + 1] = 0, constants, scratch + thread * per_thread
+    bases = b.array(_INT64, 2 + arrays) + 1
+    bases[_NUMBER], bases[SCRATCH] = 0, scratch + thread * per_thread
     with b.loop(first, (first + share).intrinsic("smin", batch)) as index:
         for i in range(arrays):
-            bases[2 + i] = given[7 + 2 * i] + index * given[8 + 2 * i]
+            bases[FIRST_ARRAY + i] = given[6 + 2 * i] + index * given[7 + 2 * i]
         _follow(b, table + table[own], table[own + 1] - table[own], bases, uses)
 
 
@@ -106,15 +124,18 @@ def scripted(
     label: str, script: Script, specs: Sequence[Spec], batch: int, tasks: int, serial: bool
 ) -> Routine:
     """A script for each matrix, in at most so many `tasks`. If `serial`, BLAS's own threads stay asleep."""
-    uses: dict[_Use, int] = {}
-    stages = [[_encode(task, uses) for task in stage] for stage in script.stages if any(stage)]
     share = -(-batch // tasks)
     shares = -(-batch // share)
 
     def emit(code: native.Assembler, *addresses: Address) -> None:
-        constants = code.constant(np.frombuffer(bytes(script.constants), np.int64))
+        @functools.cache
+        def keep(data: bytes) -> int:
+            return code.constant(np.frombuffer(data, np.float32).copy()).offset
+
+        uses: dict[_Use, int] = {}
+        stages = [[_encode(task, uses, keep) for task in stage] for stage in script.stages if any(stage)]
         arrays = [x for at, spec in zip(addresses, specs) for x in (at, spec.nbytes // batch)]
-        memory = constants, addresses[-1], script.scratch * (shares > 1), *arrays
+        memory = addresses[-1], script.scratch * (shares > 1), *arrays
         with code.serial_blas(serial):
             for stage in stages:
                 starts = np.cumsum([len(stage) + 1, *map(len, stage)])

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -17,6 +17,7 @@ from pullback.linalg.cpu.helpers import Array
 from pullback.linalg.cpu.kernels import Across
 from pullback.linalg.cpu.script import FIRST_ARRAY, Block, Script
 from pullback.linalg.primitives import Vectors
+from pullback.linalg.replays import SMALL
 
 Routine = native.Routine
 Op: TypeAlias = Primitive | MultiPrimitive
@@ -27,7 +28,7 @@ _MANY, _SMALL = 32, 32  # the least matrices, and their largest side, for which 
 _SERIAL = 1 << 25  # multiply-adds in one factorization, up to which LAPACK's own threads gain nothing
 # Nanoseconds that Python and NumPy add to a script: for a call, and for each element; and how many in all,
 # before it is compiled.
-_CALL_COST, _ELEMENT_COST, _HOT = 40_000, 2, 10_000_000
+_CALL_COST, _ELEMENT_COST, _HOT = 40_000, 5, 10_000_000
 
 
 def _qr_across(a: Spec, *, vectors: Vectors) -> Across:
@@ -66,12 +67,15 @@ class _Methods(NamedTuple):
     across: Callable[..., Across] | None = None  # many small ones at once
     leftovers: Callable[..., None] | None = None  # the driver for those that `across` cannot finish
     lightness: int = 1  # how many times fewer multiply-adds it takes than its size suggests
+    rounds_alike: bool = True  # in Python and in native code, as it does if LAPACK does the arithmetic
     either_way: bool = False  # whether the driver takes a first operand that lies by columns
 
 
 _METHODS: dict[Op, _Methods] = {
     primitives.lu: _Methods(drivers.lu, _factor_across(lanes.lu)),
-    primitives.full_pivot_lu: _Methods(drivers.full_pivot_lu, _factor_across(lanes.full_pivot_lu)),
+    primitives.full_pivot_lu: _Methods(
+        drivers.full_pivot_lu, _factor_across(lanes.full_pivot_lu), rounds_alike=False
+    ),
     primitives.pivots_to_permutation: _Methods(drivers.pivots_to_permutation),
     primitives.lu_solve: _Methods(
         drivers.lu_solve, _solve_across(lanes.lu_substitute, "adjoint"), either_way=True
@@ -99,24 +103,19 @@ class _Problem(NamedTuple):
     operands: Sequence[Spec]
     results: Sequence[Spec]
     params: Mapping[str, Param]
+    specs: tuple[Spec, ...]  # of both
+    leading: int  # how many axes the batch has
+    batch: int
 
-    @property
-    def specs(self) -> tuple[Spec, ...]:
-        return *self.operands, *self.results
+    @classmethod
+    def of(cls, op: Op, operands: Sequence[Spec], params: Mapping[str, Param]) -> _Problem:
+        assert op.core_ranks
+        results, batch = op.infer(operands, dict(params)), operands[0].shape[: -op.core_ranks[0]]
+        return cls(op, operands, results, params, (*operands, *results), len(batch), math.prod(batch))
 
     @property
     def name(self) -> str:
         return self.op.name.removeprefix("linalg.")
-
-    @property
-    def leading(self) -> int:
-        """How many axes the batch has."""
-        assert self.op.core_ranks
-        return self.operands[0].ndim - self.op.core_ranks[0]
-
-    @property
-    def batch(self) -> int:
-        return math.prod(self.operands[0].shape[: self.leading])
 
     @property
     def is_empty(self) -> bool:
@@ -161,12 +160,8 @@ def _constant_routine(problem: _Problem) -> Routine:
 def _routine(problem: _Problem) -> Routine:
     if problem.is_empty:
         return _constant_routine(problem)
-    methods, (_, operands, _, params), specs, batch = (
-        _METHODS[problem.op],
-        problem,
-        problem.specs,
-        problem.batch,
-    )
+    op, operands, _, params, specs, _, batch = problem
+    methods = _METHODS[op]
     side = min((1, *operands[0].shape[problem.leading :])[-2:])
     each = max(spec.size for spec in specs[len(operands) - 1 :]) // batch * side  # multiply-adds
     serial = each <= _SERIAL * methods.lightness
@@ -192,7 +187,7 @@ def _routine(problem: _Problem) -> Routine:
 
 def routine(op: Op, *operands: Spec, **params: Param) -> Routine:
     """The native code for `op`."""
-    return _routine(_Problem(op, operands, op.infer(operands, params), params))
+    return _routine(_Problem.of(op, operands, params))
 
 
 def _compiled(problem: _Problem, make: Callable[[], Routine]) -> Run | None:
@@ -201,33 +196,44 @@ def _compiled(problem: _Problem, make: Callable[[], Routine]) -> Run | None:
     return native.as_function(make(), len(problem.operands), problem.results)
 
 
-def _stepped(problem: _Problem, flipped: bool) -> Run:
+_spent: Counter[tuple[Op, DType]] = Counter()  # at all sizes, since one kernel serves them
+
+
+class _Eager:
     """Python runs the script until that has cost enough. Native code then makes the very same calls."""
-    script, batch = problem.script(_METHODS[problem.op].driver, flipped=flipped), problem.batch
-    cost = _CALL_COST + _ELEMENT_COST * sum(spec.size for spec in problem.specs)
-    calls, runs = itertools.count(), [stepping.as_function(script, batch, problem.results)]
 
-    def run(*arrays: Array) -> Sequence[Array]:
-        if next(calls) == _HOT // cost + 1 and script.integer == np.int32:
-            make = functools.partial(kernels.scripted, problem.name, script, problem.specs, batch, 1, False)
-            runs[0] = _compiled(problem, make) or runs[0]
-        return runs[0](*arrays)
+    def __init__(self, problem: _Problem, flipped: bool = False) -> None:
+        methods = _METHODS[problem.op]
+        self._problem, self._script = problem, problem.script(methods.driver, flipped=flipped)
+        self._calls = 0
+        self._may_compile = methods.rounds_alike and self._script.integer == np.int32
+        self._native: Run | None = None
 
-    return run
+    def run(self, *arrays: Array) -> Sequence[Array]:
+        if self._native:
+            return self._native(*arrays)
+        problem, self._calls = self._problem, self._calls + 1
+        kernel = problem.op, problem.operands[0].dtype
+        _spent[kernel] += _CALL_COST + _ELEMENT_COST * problem.operands[0].size
+        if self._may_compile and self._calls > 1 and _spent[kernel] > _HOT:
+            given, self._may_compile = (problem.name, self._script, problem.specs, problem.batch), False
+            if native_run := _compiled(problem, functools.partial(kernels.scripted, *given, 1, False)):
+                self._native = native_run
+                return native_run(*arrays)
+        return stepping.run(self._script, problem.batch, arrays, problem.results)
 
 
 def plan(op: Op, *operands: Spec, **params: Param) -> Callable[..., Array | Sequence[Array]]:
     """Many matrices run as native code even eagerly, so vectors' signs are the same under `jit`."""
-    problem = _Problem(op, operands, op.infer(operands, params), params)
+    problem = _Problem.of(op, operands, params)
     if problem.is_empty:
         return lambda *_: op.pack(problem.trivial())
     if problem.batch >= _MANY and (many := _compiled(problem, functools.partial(_routine, problem))):
         return lambda *arrays: op.pack(many(*arrays))
-    stepped, either_way = functools.cache(functools.partial(_stepped, problem)), _METHODS[op].either_way
-
-    def run(a: Array, *rest: Array) -> Array | Sequence[Array]:
-        flipped = either_way and not a.flags.c_contiguous and a.mT.flags.c_contiguous
-        results: Array | Sequence[Array] = op.pack(stepped(flipped)(a.mT if flipped else a, *rest))
-        return results
-
-    return run
+    plain = _Eager(problem)
+    if not (_METHODS[op].either_way and operands[0].size > SMALL * problem.batch):
+        return lambda *arrays: op.pack(plain.run(*arrays))
+    flipped = _Eager(problem, flipped=True)
+    return lambda a, *rest: op.pack(
+        flipped.run(a.mT, *rest) if a.mT.flags.c_contiguous else plain.run(a, *rest)
+    )

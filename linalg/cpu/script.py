@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,11 +16,11 @@ from pullback.extend import DType, native, real_of
 
 Fortran = native.Fortran
 
-CONSTANTS, SCRATCH, FIRST_ARRAY = range(3)  # the slots; from the last on come the operands, then the results
+SCRATCH, FIRST_ARRAY = range(2)  # the slots; from the last on come the operands, then the results
 _ALIGNMENT = 64
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Block:
     """A matrix, `offset` bytes into the memory of a `slot`. Its `steps` count elements."""
 
@@ -32,7 +32,7 @@ class Block:
 
     @property
     def T(self) -> Block:
-        return replace(self, shape=self.shape[::-1], steps=self.steps[::-1])
+        return Block(self.slot, self.offset, self.dtype, self.shape[::-1], self.steps[::-1])
 
     @property
     def by_columns(self) -> bool:
@@ -47,19 +47,18 @@ class Block:
     @property
     def diagonal(self) -> Block:
         """As one row."""
-        return replace(self, shape=(1, min(self.shape)), steps=(0, sum(self.steps)))
+        return Block(self.slot, self.offset, self.dtype, (1, min(self.shape)), (0, sum(self.steps)))
 
     def part(self, index: int) -> Block:
         """The real parts of complex entries, or for 1 the imaginary ones."""
         real, steps = real_of(self.dtype), (2 * self.steps[0], 2 * self.steps[1])
-        return replace(self, offset=self.offset + index * real.itemsize, dtype=real, steps=steps)
+        return Block(self.slot, self.offset + index * real.itemsize, real, self.shape, steps)
 
     def __getitem__(self, key: tuple[slice, slice]) -> Block:
-        rows, columns = (range(size)[part] for size, part in zip(self.shape, key))
+        rows, columns = range(self.shape[0])[key[0]], range(self.shape[1])[key[1]]
         skipped = rows.start * self.steps[0] + columns.start * self.steps[1]
-        return replace(
-            self, offset=self.offset + skipped * self.dtype.itemsize, shape=(len(rows), len(columns))
-        )
+        offset = self.offset + skipped * self.dtype.itemsize
+        return Block(self.slot, offset, self.dtype, (len(rows), len(columns)), self.steps)
 
 
 class Helper(NamedTuple):
@@ -70,9 +69,21 @@ class Helper(NamedTuple):
 
 
 class Call(NamedTuple):
+    """The routine for the dtype of the first block, which floats take too. All go by reference."""
+
     routine: native.Fortran
-    dtype: DType
-    arguments: tuple[Block, ...]
+    arguments: tuple[Block | float | str, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return next(x.dtype for x in self.arguments if isinstance(x, Block))
+
+
+def bytes_of(x: float | str, dtype: DType) -> bytes:
+    """A constant argument. The low bytes of an integer come first, so LAPACK may read it at any width."""
+    if isinstance(x, float):
+        return np.array(x, dtype).tobytes()
+    return (ord(x) if isinstance(x, str) else x).to_bytes(8, "little")
 
 
 class Transpose(NamedTuple):
@@ -105,10 +116,8 @@ class Script:
     def __init__(self, integer: DType, shared: bool) -> None:
         self.integer, self.shared = integer, shared
         self.stages: list[list[list[Step]]] = []
-        self.constants = bytearray()
         self.scratch = 0  # bytes
         self._steps: list[Step] = []
-        self._places: dict[bytes, int] = {}
         self.stage()
 
     def stage(self) -> None:
@@ -134,14 +143,10 @@ class Script:
         return work
 
     def call(self, routine: native.Fortran, *arguments: Block | float | str) -> None:
-        """Call the routine for the dtype of its first block, which floats take too."""
-        dtype = next(x.dtype for x in arguments if isinstance(x, Block))
-        blocks = (x if isinstance(x, Block) else self._constant(x, dtype) for x in arguments)
-        self._steps.append(Call(routine, dtype, tuple(blocks)))
+        self._steps.append(Call(routine, arguments))
 
-    def help(self, helper: Helper, *arguments: Block | int) -> None:
-        blocks = tuple(x for x in arguments if isinstance(x, Block))
-        self._steps.append(Help(helper, blocks, tuple(x for x in arguments if isinstance(x, int))))
+    def help(self, helper: Helper, *blocks: Block, numbers: tuple[int, ...] = ()) -> None:
+        self._steps.append(Help(helper, blocks, numbers))
 
     def copy(self, target: Block, source: Block) -> None:
         """Between blocks of one shape, however they lie."""
@@ -167,11 +172,3 @@ class Script:
         yield
         outer.append(Branch(flag, nonzero, self._steps))
         self._steps = outer
-
-    def _constant(self, x: float | str, dtype: DType) -> Block:
-        value = np.array(x, dtype) if isinstance(x, float) else np.array(ord(x) if isinstance(x, str) else x)
-        data = value.tobytes().ljust(16, b"\0")  # the low bytes come first, so any width of integer reads it
-        if data not in self._places:
-            self._places[data] = len(self.constants)
-            self.constants += data
-        return Block(CONSTANTS, self._places[data], value.dtype, (1, 1), (1, 1))

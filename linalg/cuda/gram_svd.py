@@ -9,7 +9,9 @@ from the Gram matrix of B, which is computed afresh each round, in one of three 
 - The eigenvectors of small windows on its diagonal, by Jacobi's method, for ties and near ties.
 - The exponential of all the small angles at once, which converges quadratically and needs only gemm.
 
-If that does not settle, or syevd fails, cuSOLVER's gesvd supplies the last turn.
+A matrix whose columns are orthogonal already needs none of them. If a sample of its columns is dependent, the
+rank may be that low, and the first turn is by reflections that gather the matrix in the leading window.
+If all that does not settle, or syevd fails, cuSOLVER's gesvd supplies the last turn.
 """
 
 import itertools
@@ -21,7 +23,7 @@ import numpy as np
 
 from pullback.extend import real_of
 from pullback.gpu import Launch, catalogue, data_type
-from pullback.linalg.cuda import householder
+from pullback.linalg.cuda import cholesky, householder
 from pullback.linalg.cuda.blas import multiply
 from pullback.linalg.cuda.builder import StepBuilder
 from pullback.linalg.cuda.checks import check_unitary
@@ -32,6 +34,7 @@ from pullback.linalg.cuda.matrices import Location, Matrices, sample
 from pullback.linalg.cuda.spectral import workspaces
 
 _WINDOW = 32
+_MIN_SAMPLED = 4 * _WINDOW  # columns, below which the eigenvectors cost no more than reflections do
 _MAX_ROUNDS = 48
 _MAX_DEGREE = 18  # of the exponential's series, which is enough for a norm of 1
 
@@ -46,10 +49,13 @@ class Findings(NamedTuple):
     spread: int
     unsettled: int
     vanishing: int
+    live: int
     norm: float
+    deficient: int  # not the kernel's: whether the sampled columns are dependent
 
 
 _FINDINGS = np.dtype([(name, "f4" if name == "norm" else "i4") for name in Findings._fields])
+_SURVEY_BYTES = _FINDINGS.itemsize - 4
 
 
 @catalogue.entry("linalg.survey", samples=[(a, a, 0, 1e-7, 99, 1) for a in _SAMPLES])
@@ -93,11 +99,12 @@ class _Solver:
         self._gram, self._turn = (builder.temporary(dtype, 1, n, n) for _ in range(2))
         self._values = builder.temporary(real_of(dtype), 1, 1, n)
         self._found = builder.reserve(_FINDINGS.itemsize)
-        self._begin = stage(self._write_begin, a)
+        self._begin = stage(self._write_begin, a, Location(1))
         self._syevd = stage(self._write_syevd, *map(Location, range(4)))
         self._windows = [stage(self._write_windows, start) for start in (0, _WINDOW // 2)]
         self._extract = stage(StepBuilder.launch, extract(self._gram, self._stack, u, Location(0), vh))
-        self._complete = stage(self._write_complete, u)
+        self._complete, self._complete_few = (stage(self._write_complete, u, k) for k in (n, min(n, _WINDOW)))
+        self._gather = stage(self._write_gather) if n >= _MIN_SAMPLED else None
 
         # The stages above need neither of these, so their workspaces may lie on top of them.
         self._spare, self._angles = (builder.temporary(dtype, 1, rows, n) for rows in (m + vh.rows, n))
@@ -110,18 +117,24 @@ class _Solver:
 
     def run(self, a: int, u: int, s: int, vh: int, info: int, scratch: int) -> None:
         """Decomposes one matrix."""
-        self._begin(a, scratch)
+        self._begin(a, info, scratch)
         found = self._orthogonalize(info, scratch)
         if not found:
             self._gesvd(info, scratch)
             self._advance(scratch)
         self._extract(s, u, vh, scratch)
         if not found or found.vanishing or self._u.columns > self._n:
-            self._complete(0, u, scratch)
+            (self._complete_few if found and found.live <= _WINDOW else self._complete)(0, u, scratch)
 
     def _orthogonalize(self, info: int, scratch: int) -> Findings | None:
         """The findings once the columns are orthogonal, or None if they would not become so."""
-        if not self._diagonalize(0, info, scratch):
+        found = self._look(self._n, 1, scratch)
+        if not found.coupled:
+            return found
+        if found.deficient and self._gather:
+            for stage in (self._gather, self._advance, self._windows[0], self._advance):
+                stage(scratch)
+        elif not self._diagonalize(0, info, scratch):
             return None
         offsets, streak = itertools.cycle(self._windows), 0
         for _ in range(_MAX_ROUNDS):
@@ -164,10 +177,29 @@ class _Solver:
         for stage in (self._last_terms[degree % 2], *self._terms[degree - 1 :: -1], self._advance):
             stage(scratch)
 
-    def _write_begin(self, stage: StepBuilder, a: Matrices) -> None:
+    @property
+    def _sample(self) -> Matrices:
+        """A window's worth of columns, evenly spaced."""
+        return replace(self._b, columns=_WINDOW, pitch=self._b.pitch * (self._n // _WINDOW))
+
+    def _write_begin(self, stage: StepBuilder, a: Matrices, info: Location) -> None:
+        stage.clear(info, 4)
         stage.launch(copy(a, self._b))
         set_identity(stage, self._stack[a.rows :, :])
         multiply(stage, self._b.H, self._b, self._gram, alpha=-1)
+        if self._n >= _MIN_SAMPLED:
+            gram, factor = (stage.temporary(a.dtype, 1, _WINDOW, _WINDOW) for _ in range(2))
+            multiply(stage, self._sample.H, self._sample, gram)
+            stage.launch(cholesky.small_cholesky(gram.T, factor.T, self._found + _SURVEY_BYTES))
+
+    def _write_gather(self, stage: StepBuilder) -> None:
+        """The turn whose first columns span the rows of B, as far as the sample spans its columns."""
+        basis, rows, ignored = (
+            stage.temporary(self._b.dtype, 1, height, _WINDOW) for height in (self._b.rows, self._n, _WINDOW)
+        )
+        householder.factor(stage, self._sample, basis, ignored)
+        multiply(stage, self._b.H, basis, rows)
+        householder.factor(stage, rows, self._turn, ignored)
 
     def _write_advance(self, stage: StepBuilder) -> None:
         multiply(stage, self._stack, self._turn, self._spare)
@@ -175,7 +207,7 @@ class _Solver:
         multiply(stage, self._b.H, self._b, self._gram, alpha=-1)
 
     def _write_survey(self, stage: StepBuilder, tolerance: float, leading: int, damping: int) -> None:
-        stage.clear(self._found, _FINDINGS.itemsize)
+        stage.clear(self._found, _SURVEY_BYTES)
         stage.launch(survey(self._gram, self._angles, self._found, tolerance, leading, damping))
 
     def _write_syevd(self, stage: StepBuilder, start: int, size: int, corner: int, info: int) -> None:
@@ -213,11 +245,11 @@ class _Solver:
         stage.call("cusolver gesvd", solver.routine("xgesvd"), *problem, *space, info)
         stage.launch(copy(vh.H, self._turn))
 
-    def _write_complete(self, stage: StepBuilder, u: Matrices) -> None:
-        """Replaces `u` by its Q, which fills in the columns that are zero or missing."""
+    def _write_complete(self, stage: StepBuilder, u: Matrices, live: int) -> None:
+        """Replaces `u` by the Q of its `live` columns, which fills in those that are zero or missing."""
         if u.size:
-            householder.factor(stage, u[:, : self._n], u, self._turn)
-            stage.launch(flip_columns(u[:, : self._n], self._turn, -1))
+            householder.factor(stage, u[:, :live], u, self._turn[:live, :live])
+            stage.launch(flip_columns(u[:, :live], self._turn, -1))
 
 
 def _windows(a: Matrices) -> tuple[Matrices, Matrices]:

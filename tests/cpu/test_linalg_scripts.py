@@ -67,7 +67,7 @@ def test_an_eager_call_keeps_its_bits_once_it_is_compiled(monkeypatch, dtype):
 
 @pytest.mark.parametrize("columns", [1, 3])
 def test_a_triangle_that_lies_by_columns(dtype, columns):
-    t, b = np.tril(normal(dtype, 2, 5, 5)) + 4 * np.eye(5, dtype=dtype), normal(dtype, 2, 5, columns)
+    t, b = np.tril(normal(dtype, 2, 70, 70)) + 32 * np.eye(70, dtype=dtype), normal(dtype, 2, 70, columns)
     flipped = pb.asarray(np.ascontiguousarray(t.mT)).mT
     for left, adjoint in np.ndindex(2, 2):
         options = {"left": bool(left), "lower": True, "adjoint": bool(adjoint), "unit": False}

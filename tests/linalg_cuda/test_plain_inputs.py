@@ -85,3 +85,13 @@ def test_qr_is_done_again_when_its_check_fails(shape, dtype, monkeypatch):
         q, r = compute(primitives.qr, a, vectors=vectors)
         assert_factors(q, r, a)
         assert_close(r, np.linalg.qr(wide(a), vectors)[1], dtype)
+
+
+@pytest.mark.parametrize("shape", [(128, 128), (300, 141), (200, 333)])
+def test_the_svd_of_a_large_matrix_that_needs_no_eigenvectors(dtype, shape):
+    m, n = shape
+    low = [normal(dtype, m, rank) @ normal(dtype, rank, n) for rank in (1, 5, 24, 40)]
+    unsampled = normal(dtype, m, n) * (np.arange(n) % 2)  # the sample's columns may all be zero
+    orthogonal = np.eye(m, n) * np.cos(np.arange(n))
+    a = np.stack([np.ones(shape), *low, unsampled, orthogonal]).astype(dtype)
+    check_svd(a)

@@ -78,12 +78,14 @@ template <class T> T levelled(T x, bool on_diagonal) {
   return largest_part(x) < diagonal_shift<T> * epsilon<T> ? T(0) : x;
 }
 
-// Divides by multiplying, even by a subnormal number, whose reciprocal would overflow.
+// Divides by multiplying, even by a number so small or large that its reciprocal is out of range.
 template <class T> struct Divisor {
   Real<T> boost;
   T inverse;
 
-  explicit Divisor(T d) : boost(pivot_size(d) < 2 * smallest_normal<T> ? 4 / epsilon<T> : 1) {
+  explicit Divisor(T d) {
+    Real<T> size = pivot_size(d), least = 2 * smallest_normal<T>;
+    boost = size < least ? 4 / epsilon<T> : size > 1 / least ? Real<T>(1) / 16 : 1;
     inverse = T(1) / (d * boost);
   }
   T operator()(T x) const { return x * inverse * boost; }

@@ -98,7 +98,7 @@ template <class T, int N, int R, bool Pivoting = true> struct TileLu {
       Divisor<T> divide(pivot);
       for_rows([&](int r, int i) {
         if (position[r] <= k) return;
-        T factor = R == 1 ? row[r][0] / pivot : divide(row[r][0]);
+        T factor = R == 1 && !is_complex<T> ? row[r][0] / pivot : divide(row[r][0]);
         tile[i * (N + 1) + k] = factor;
         eliminate(row[r], factor, lead, n - k);
       });

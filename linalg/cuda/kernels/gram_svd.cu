@@ -8,6 +8,7 @@ struct Findings {
   int spread;     // and some of those are too far apart for a window
   int unsettled;  // how many trailing columns hold all the distant pairs whose angles are not tiny
   int vanishing;  // some column is as small as the rounding of the largest
+  int live;       // how many leading columns hold all that do not vanish
   int norm;       // the bits of a float: the 1-norm of the angles
 };
 
@@ -44,7 +45,8 @@ __global__ void survey(Matrices<T> grams, Matrices<T> angles, Findings* found, R
     T angle = live && !steep && size > allowed / 8 && min(i, j) < leading ? product / (gap * damping) : T(0);
     angles.first.at(i, j) = angle, sum += magnitude(angle);
   });
-  seen.vanishing = mine <= floor, seen.norm = __float_as_int(team.sum(sum));
+  seen.vanishing = mine <= floor, seen.live = seen.vanishing ? 0 : j + 1;
+  seen.norm = __float_as_int(team.sum(sum));
   for (int field = 0; field < sizeof(Findings) / sizeof(int); ++field) {
     int value = warp_max(reinterpret_cast<int*>(&seen)[field]);
     if (value && team.rank % 32 == 0) atomicMax(reinterpret_cast<int*>(found) + field, value);

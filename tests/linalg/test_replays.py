@@ -1,0 +1,63 @@
+"""Small eager calls become one program once they are hot, and nothing but their speed shows it."""
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import linalg as la
+from pullback.linalg import replays
+from pullback.testing import to_numpy
+
+CALLS = {
+    "det": la.det,
+    "lu": la.lu,
+    "solve": lambda a: la.solve(a, a[0] if a.ndim == 2 else a.mT),
+    "triangle": lambda a: la.solve_triangular(a.mT, a, "T", lower=True),
+}
+RARER_CALLS = {
+    **{f.__name__: f for f in (la.inv, la.lu_factor, la.qr, la.svd, la.svdvals, la.cond)},
+    **{f.__name__: f for f in (la.eigh, la.eigvalsh, la.eigvals, la.matrix_rank)},
+    "cholesky": lambda a: la.cholesky(a @ a.mT, upper=True),
+    "cho_solve": lambda a: la.cho_solve((a, False), a),
+    "phases": lambda a: la.svd(a, fix_phases=True),
+    "pivoted": lambda a: la.qr(a, pivoting=True, positive=True),
+}
+
+
+@pytest.fixture(autouse=True)
+def hot_at_once(monkeypatch):
+    monkeypatch.setattr(replays, "_HOT", 1)
+
+
+def assert_repeats(f, *shape, dtype=np.float64):
+    a = pb.asarray(np.random.default_rng(0).standard_normal(shape).astype(dtype))
+    first, *later = [f(a) for _ in range(5)]
+    for result in later:
+        assert type(result) is type(first)
+        for got, want in zip(pb.tree.leaves(result), pb.tree.leaves(first), strict=True):
+            assert got.spec == want.spec and to_numpy(got).tobytes() == to_numpy(want).tobytes()
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_results_keep_their_bits(name, device):
+    assert_repeats(CALLS[name], 11, 11)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLS | RARER_CALLS)
+def test_at_the_largest_size_and_in_batches(name, device):
+    f = (CALLS | RARER_CALLS)[name]
+    assert_repeats(f, 64, 64)
+    assert_repeats(f, 3, 13, 13, dtype=np.float32)
+    assert_repeats(f, 41, 3, 3, dtype=np.float32)
+
+
+def test_failures_and_derivatives_are_as_they_were(device):
+    a, singular = 2 * pb.eye(13), pb.zeros((13, 13))
+    for _ in range(3):
+        la.inv(a)
+    with pytest.raises(pb.LinAlgError, match="inv: the matrix is singular"):
+        to_numpy(la.inv(singular))
+    with pb.on_error("nan"):
+        assert np.isnan(to_numpy(la.inv(singular))).all()
+    assert (to_numpy(pb.grad(lambda a: la.inv(a).sum())(a)) == -0.25).all()

@@ -2,6 +2,7 @@
 
 __version__ = "0.1.0"
 
+import builtins as _builtins
 import importlib as _importlib
 import types as _types
 import typing as _typing
@@ -74,11 +75,11 @@ def _load_all() -> None:
         _load(name)
 
 
-def _is_internal(family: str, op: str) -> bool:
+def _is_internal(family: str, op: str) -> _builtins.bool:
     """Whether a built-in family has no public function of that name. Other families' ops count as public."""
     homes = {"core": [""], "routines": [""], "einsum": [".einsum"], "sparse": [".sparse", ".sparse.linalg"]}
     modules = homes.get(family) or [f".{family}"] * (family in _ON_FIRST_USE)
-    return bool(modules) and not any(op in _importlib.import_module(f"pullback{m}").__all__ for m in modules)
+    return {op in _importlib.import_module(f"pullback{module}").__all__ for module in modules} == {False}
 
 
 if _typing.TYPE_CHECKING:  # type checkers read imports, and would take any name from a `__getattr__`

@@ -62,7 +62,9 @@ class Placed(NamedTuple):
     shape: Shape
 
     def onto(self, total: Tensor | None) -> Tensor:
-        whole = unslice(self.updates, starts=self.starts, steps=self.steps, shape=self.shape)
+        whole = self.updates
+        if (whole.shape, set(self.steps)) != (self.shape, {1}):
+            whole = unslice(whole, starts=self.starts, steps=self.steps, shape=self.shape)
         return whole if total is None else views.reshaped(total, self.shape) + whole
 
 
@@ -137,6 +139,8 @@ class Total:
     def _with_pieces(self, total: Tensor | None) -> Tensor:
         pieces, self._pieces, self._pending = self._pieces, [], 0
         with following([piece.updates for piece in pieces[:1]]):
+            if len(pieces) > _FEW:
+                pieces = _in_runs(pieces) or pieces
             for piece in pieces if len(pieces) <= _FEW else _joined(pieces):
                 total = views.reshaped(piece.onto(total), self.shape)
         assert total is not None
@@ -144,6 +148,27 @@ class Total:
 
     def value(self) -> Tensor:
         return self._with_pieces(add_tangents(*self._blocks))
+
+
+def _in_runs(pieces: Sequence[Piece]) -> list[Piece] | None:
+    """The same sum in few pieces, if these are slices that lie side by side along one axis."""
+    slices = sorted((piece for piece in pieces if isinstance(piece, Placed)), key=lambda piece: piece.starts)
+    shape, dtype = pieces[0].shape, pieces[0].updates.dtype
+    alike = all((p.shape, set(p.steps), p.updates.dtype) == (shape, {1}, dtype) for p in slices)
+    if len(slices) < len(pieces) or not alike:
+        return None
+    cut = {axis for p in slices for axis, size in enumerate(p.updates.shape) if size != shape[axis]}
+    if len(cut) != 1:
+        return None
+    (axis,), runs, end = cut, list[list[Placed]](), None
+    for piece in slices:
+        if piece.starts[axis] != end:
+            runs.append([])
+        runs[-1].append(piece)
+        end = piece.starts[axis] + piece.updates.shape[axis]
+    if len(runs) > _FEW:
+        return None
+    return [run[0]._replace(updates=_concatenated([p.updates for p in run], axis)) for run in runs]
 
 
 def _joined(pieces: Sequence[Piece]) -> list[Scattered]:

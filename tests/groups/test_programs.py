@@ -169,3 +169,16 @@ def test_groups_in_the_body_of_a_loop(loop, run):
 
     for x, y in zip(run(f, blocks)[0], step(np, step(np, step(np, blocks))), strict=True):
         np.testing.assert_allclose(x, y, atol=1e-11)
+
+
+@pytest.mark.parametrize(
+    "starts",
+    [range(0, 96, 8), range(88, -1, -8), [*range(0, 40, 8), *range(50, 90, 8)], [0, 4, *range(8, 96, 8)]],
+)
+def test_the_cotangents_of_many_slices_need_no_scatter(starts, device):
+    x = random_blocks([(3, 96)], "float64")[0]
+    f, wanted = pb.grad(lambda x: sum(at * pb.sum(x[:, at : at + 8] ** 2) for at in starts)), np.zeros_like(x)
+    for at in starts:
+        wanted[:, at : at + 8] += 2 * at * x[:, at : at + 8]
+    assert_close(f(pb.asarray(x)), wanted)
+    assert "scatter" not in str(pb.make_program(f, x))

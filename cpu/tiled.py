@@ -19,8 +19,9 @@ from pullback.core.dtypes import Array, DType, int32, int64, is_complex, real_of
 from pullback.cpu.assembler import Address, Assembler, Routine, task_count
 from pullback.cpu.ir import Builder, Pointer, Value
 from pullback.cpu.machine import vector_lanes
+from pullback.cpu.packed import exchanged, joined
 from pullback.cpu.threads import thread_count
-from pullback.ops.gemm import Axis, Conj, by_role, extent
+from pullback.ops.gemm import Axis, Conj, by_role, extent, offsets
 
 _VECTORS, _HEIGHT = 2, 6  # of a tile. Its twelve sums and their factors fill AVX2's sixteen registers
 _DEPTH = 256  # terms at a time, so that a tile's rows stay in the first-level cache
@@ -64,13 +65,10 @@ def _table(
 
     `axes` are innermost first. The last `unit` points are repeated, up to a multiple of `group`.
     """
-    offsets = np.zeros((len(tensors), 1), int32)
-    for size, strides in axes:
-        steps = np.outer([strides[i] for i in tensors], np.arange(size)).astype(int32)
-        offsets = (steps[:, :, None] + offsets[:, None, :]).reshape(len(tensors), -1)
-    offsets = np.hstack([offsets, np.tile(offsets[:, -unit:], -offsets.shape[1] % group // unit)])
-    offsets = offsets.reshape(len(tensors), -1, lanes).swapaxes(0, 1)
-    parts = [offsets.reshape(len(offsets), -1), *[(np.diff(offsets) == 1).all(-1)] * (lanes > 1)]
+    places = np.stack([offsets(axes, i) for i in tensors])
+    places = np.hstack([places, np.tile(places[:, -unit:], -places.shape[1] % group // unit)])
+    places = places.reshape(len(tensors), -1, lanes).swapaxes(0, 1)
+    parts = [places.reshape(len(places), -1), *[(np.diff(places) == 1).all(-1)] * (lanes > 1)]
     return np.concatenate(parts, axis=1, dtype=int32)
 
 
@@ -215,9 +213,11 @@ class _Writer:
                     with b.when(copies != 0):
                         self.copy_rows(copied, rows, entry[2 * height] != 0, of_a + first, count)
                     rows = [_either(copies != 0, copied + i, row) for i, row in enumerate(rows)]
-                    offsets = _either(copies != 0, of_copy, of_a + first)
+                    terms_at = _either(copies != 0, of_copy, of_a + first)
                     with b.loop(left, right, once=True) as panel:
-                        sums = self.multiply(rows, offsets, packed + (panel - left) * count * _VECTORS, count)
+                        sums = self.multiply(
+                            rows, terms_at, packed + (panel - left) * count * _VECTORS, count
+                        )
                         self.store(out, entry + height, panel, sums, first > 0)
 
     @contextmanager
@@ -229,7 +229,7 @@ class _Writer:
         return self.columns + vector * (2 * self.lanes + 2)
 
     def copy_columns(
-        self, target: Pointer, y: Pointer, vector: Value, offsets: Pointer, count: Value
+        self, target: Pointer, y: Pointer, vector: Value, terms_at: Pointer, count: Value
     ) -> None:
         b, lanes, entry = self.b, self.lanes, self.column_entry(vector)
         whole, signs = entry[2 * lanes] != 0, [self.signs[i] for i in range(2 * self.complex)]
@@ -237,36 +237,36 @@ class _Writer:
             with b.when(whole if consecutive else ~whole):
                 places = [y + entry[i].astype(int64) for i in range(1 if consecutive else lanes)]
                 with b.loop(0, count, 1 + self.complex, once=True) as k:
-                    offset = offsets[k].astype(int64)
+                    offset = terms_at[k].astype(int64)
                     value = (
                         (places[0] + offset).load(lanes)
                         if consecutive
-                        else _joined([p[offset] for p in places])
+                        else joined([p[offset] for p in places])
                     )
                     target[k * _VECTORS] = value * signs[0] if self.complex else value
                     if self.complex:
-                        target[(k + 1) * _VECTORS] = value.shuffle(i ^ 1 for i in range(lanes)) * signs[1]
+                        target[(k + 1) * _VECTORS] = exchanged(value) * signs[1]
 
     def copy_rows(
-        self, target: Pointer, rows: Sequence[Pointer], whole: Value, offsets: Pointer, count: Value
+        self, target: Pointer, rows: Sequence[Pointer], whole: Value, terms_at: Pointer, count: Value
     ) -> None:
         b, height = self.b, self.height
         with b.when(whole), b.loop(0, count, once=True) as k:
-            source = rows[0] + offsets[k].astype(int64)
+            source = rows[0] + terms_at[k].astype(int64)
             (source + _LINE // self.real.itemsize + height).prefetch()  # for the next tile
             (target + k * height).store(source.load(height))
         with b.when(~whole), b.loop(0, count, once=True) as k:
-            offset = offsets[k].astype(int64)
+            offset = terms_at[k].astype(int64)
             for i, row in enumerate(rows):
                 target[k * height + i] = row[offset]
 
     def multiply(
-        self, rows: Sequence[Pointer], offsets: Pointer, panel: Pointer, count: Value
+        self, rows: Sequence[Pointer], terms_at: Pointer, panel: Pointer, count: Value
     ) -> list[list[Value]]:
         b, zero = self.b, self.b.value(0, self.real).spread(self.lanes)
         sums = [[b.variable(zero) for _ in range(_VECTORS)] for _ in rows]
         with b.loop(0, count, once=True) as k:
-            offset, factors = offsets[k].astype(int64), [panel[k * _VECTORS + j] for j in range(_VECTORS)]
+            offset, factors = terms_at[k].astype(int64), [panel[k * _VECTORS + j] for j in range(_VECTORS)]
             for row, totals in zip(rows, sums):
                 value = row[offset].spread(self.lanes)
                 for total, factor in zip(totals, factors):
@@ -307,13 +307,6 @@ class _Writer:
 
 def _either(condition: Value, first: Pointer, second: Pointer) -> Pointer:
     return condition.select(first.address, second.address).pointer(first.dtype)
-
-
-def _joined(scalars: Sequence[Value]) -> Value:
-    vector = scalars[0].spread(lanes := len(scalars))
-    for i, scalar in enumerate(scalars[1:], 1):
-        vector = vector.shuffle([lanes + j if j == i else j for j in range(lanes)], scalar.spread(lanes))
-    return vector
 
 
 def tiling(axes: Sequence[Axis], dtype: DType, conj: Conj) -> Tiling:

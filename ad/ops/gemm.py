@@ -7,7 +7,9 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, Self, TypeVar
 
-from pullback.core.dtypes import DType
+import numpy as np
+
+from pullback.core.dtypes import Array, DType
 from pullback.core.spec import Shape, Spec
 
 Labels = tuple[Shape, Shape, Shape]  # of the two operands and the result
@@ -54,6 +56,14 @@ def strided_axes(terms: Sequence[Shape], sizes: Sizes) -> list[Axis]:
 
 def extent(axes: Iterable[Axis]) -> int:
     return math.prod([axis.size for axis in axes])
+
+
+def offsets(axes: Iterable[Axis], tensor: int) -> Array:
+    """Of every point of these axes, which are innermost first, in one tensor."""
+    found = np.zeros(1, np.int64)
+    for size, strides in axes:
+        found = np.add.outer(np.arange(size) * strides[tensor], found).ravel()
+    return found
 
 
 def by_role(axes: Sequence[Axis]) -> tuple[list[Axis], list[Axis], list[Axis], list[Axis]]:

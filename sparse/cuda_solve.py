@@ -11,7 +11,7 @@ from pullback import Tensor
 from pullback.extend import Spec, real_of
 from pullback.gpu import CudaEngine, Step
 from pullback.sparse import patterns
-from pullback.sparse.arrays import csc_array, csr_array
+from pullback.sparse.dense_solve import by_dense_lu, square
 from pullback.sparse.ops import Layout, direct_solve
 
 _DENSE_SIZE = 2048  # for each column of the right side, since the sparse QR is repeated for each
@@ -26,14 +26,11 @@ def prepare_solve(
     if prepared:
         return NotImplemented
     size, k = b.shape
-    matrix = (csr_array if layout == "csr" else csc_array).tree_unflatten((size, size), (data, rows, columns))
     if size <= min(_DENSE_SIZE * k, _LARGEST_DENSE):
-        lu, pivots = pb.linalg.lu_factor(matrix.todense())
-        singular = pb.any(pb.diagonal(lu) == 0)
-        return pb.linalg.lu_solve((pb.where(singular, pb.eye(size, dtype=b.dtype), lu), pivots), b), singular
+        return by_dense_lu(data, rows, columns, b, layout=layout)
     if max(size, data.size) >= 2**31:
         raise pb.ShapeError("spsolve: on CUDA a matrix has fewer than 2**31 entries; use an iterative solver")
-    entries = matrix.tocoo()
+    entries = square(data, rows, columns, size, layout).tocoo()
     i, j = (pb.clip(index, 0, size - 1) for index in entries.coords)
 
     def units(values: Tensor, lines: Tensor) -> Tensor:

@@ -119,5 +119,6 @@ family.implement(product, BackendKind.CPU, lazy("pullback.sparse.cpu:plan_produc
 family.native(product, lazy("pullback.sparse.cpu:product_routine"))
 family.implement(product, BackendKind.CUDA, lazy("pullback.sparse.cuda:plan_product"))
 family.implement(direct_solve, BackendKind.CPU, lazy("pullback.sparse.superlu:plan_solve"))
+family.native(direct_solve, lazy("pullback.sparse.superlu:solve_routine"))
 family.decompose(direct_solve, BackendKind.CUDA, lazy("pullback.sparse.cuda_solve:prepare_solve"))
 family.implement(direct_solve, BackendKind.CUDA, lazy("pullback.sparse.cuda_solve:plan_solve"))

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections import deque
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pullback.extend import Spec
+from pullback.extend import Spec, native
 from pullback.sparse.cpu import as_scipy
+from pullback.sparse.dense_solve import by_dense_lu
 from pullback.sparse.ops import Layout
 
 Array = NDArray[Any]
 
+_DENSE_SIZE = 100  # rows, up to which the dense LU takes less time than calling SuperLU does
 _KEPT, _KEPT_BYTES = 8, 1 << 28  # the newest stays whatever its size
 
 
@@ -47,7 +51,7 @@ def _factored(*matrix: Array) -> Any:
     return lu
 
 
-def plan_solve(*_: Spec, layout: Layout, prepared: bool) -> Any:
+def plan_solve(*_: Spec, layout: Layout, **__: Any) -> Any:
     def run(data: Array, rows: Array, columns: Array, b: Array) -> tuple[Array, Array]:
         if not np.isfinite(data).all():
             return np.full_like(b, np.nan), np.array(False)
@@ -58,3 +62,22 @@ def plan_solve(*_: Spec, layout: Layout, prepared: bool) -> Any:
         return lu.solve(b, "N" if layout == "csc" else "T"), np.array(False)
 
     return run
+
+
+def solve_routine(*operands: Spec, layout: Layout, **_: Any) -> native.Routine | None:
+    """SciPy gives SuperLU no C interface, so compiled code calls it through Python, and then goes on."""
+    b = operands[-1]
+    if b.shape[0] <= _DENSE_SIZE:
+        return native.traced(partial(by_dense_lu, layout=layout), *operands)
+    specs, run = (*operands, b, Spec((), np.dtype(bool))), plan_solve(layout=layout)
+
+    def in_place(*addresses: int) -> None:
+        *given, x, singular = (
+            np.frombuffer((ctypes.c_char * spec.nbytes).from_address(at), spec.dtype).reshape(spec.shape)
+            for spec, at in zip(specs, addresses)
+        )
+        x[...], singular[...] = run(*given)
+
+    return native.Routine(
+        "SuperLU, through Python", lambda code, *addresses: code.call_python(in_place, *addresses)
+    )

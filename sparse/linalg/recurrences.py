@@ -30,8 +30,12 @@ class _Cg(NamedTuple):
     residual: Tensor
     direction: Tensor
     weight: Tensor  # of the residual: its square in the preconditioner's norm
-    square: Tensor  # of the residual
+    plain: Tensor | None  # its square, where that differs: a carry that is held twice costs a copy
     curvature: Tensor  # along the last direction
+
+    @property
+    def square(self) -> Tensor:
+        return self.weight if self.plain is None else self.plain
 
 
 def cg(
@@ -39,19 +43,20 @@ def cg(
 ) -> Pass:
     """Conjugate gradients."""
 
-    def preconditioned(residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        z, square = precondition(residual) if precondition else residual, real_dot(residual, residual)
-        return z, real_dot(residual, z) if precondition else square, square
+    def preconditioned(residual: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        z = precondition(residual) if precondition else residual
+        return z, real_dot(residual, z), real_dot(residual, residual) if precondition else None
 
     def step(s: _Cg) -> _Cg:
         image = apply(s.direction)
         curvature = real_dot(s.direction, image)
         alpha = pb.where(curvature <= 0, 0, s.weight / curvature)
         residual = s.residual - alpha * image
-        z, weight, square = preconditioned(residual)
+        z, weight, plain = preconditioned(residual)
         direction = z + (weight / s.weight) * s.direction
-        watch(x := s.x + alpha * s.direction, pb.sqrt(square))
-        return _Cg(s.steps + 1, x, residual, direction, weight, square, curvature)
+        new = _Cg(s.steps + 1, s.x + alpha * s.direction, residual, direction, weight, plain, curvature)
+        watch(new.x, pb.sqrt(new.square))
+        return new
 
     def goes_on(s: _Cg) -> Tensor:
         return (s.steps < max_steps) & (s.square > target * target) & (s.curvature > 0) & (s.weight > 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any, ClassVar, Self
 
@@ -9,10 +10,10 @@ import numpy as np
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import DType, as_axis, following, is_complex, is_inexact, operand, real_of
-from pullback.sparse import patterns
+from pullback.extend import DType, as_axis, following, is_complex, is_inexact, is_staging, operand, real_of
+from pullback.sparse import pairs, patterns
 from pullback.sparse.ops import TRANSPOSED, Layout, product
-from pullback.sparse.parsing import as_matrix_shape, is_scipy, parsed
+from pullback.sparse.parsing import Parts, as_matrix_shape, is_scipy, parsed
 from pullback.sparse.segments import segment_sum
 
 
@@ -78,6 +79,9 @@ class sparray:
     def tree_unflatten(cls, shape: tuple[int, int], leaves: Any) -> Self:
         data, rows, columns = leaves
         return cls._of(data, rows, columns, shape)
+
+    def _parts(self) -> Parts:
+        return Parts(self.format, self.data, self._rows, self._columns, self.shape)
 
     # What it is
 
@@ -234,22 +238,18 @@ class sparray:
         return product(data, self._rows, self._columns, x, layout=self.format, height=height)
 
     def _times_sparse(self, other: sparray) -> sparray:
-        """Each entry meets a row of `other`. The number of terms depends on values."""
         if self.shape[1] != other.shape[0]:
             raise pb.ShapeError(f"sparse product: the shapes {self.shape} and {other.shape} do not fit")
-        left, right = self.tocoo(), other.tocsr()
-        first, lengths = right.indptr[left.col], pb.diff(right.indptr)[left.col]
-        try:
-            source = pb.repeat(pb.arange(left.nnz), lengths)
-        except pb.TracerError:
-            raise pb.TracerError(
-                "a product of two sparse arrays cannot be staged, since its size depends on their patterns; "
-                "form it outside jit, or apply the factors in turn, as in a @ (b @ x)"
-            ) from None
-        partner = (first - (pb.cumsum(lengths) - lengths))[source] + pb.arange(source.size)
-        terms = left.data[source] * right.data[partner]
-        shape = self.shape[0], other.shape[1]
-        return coo_array((terms, (left.row[source], right.indices[partner])), shape=shape).tocsr()
+        shape, terms = (self.shape[0], other.shape[1]), None
+        if not (self.nnz and other.nnz):
+            return csr_array(shape, dtype=pb.result_type(self.dtype, other.dtype))
+        if is_staging():
+            with contextlib.suppress(pb.TracerError):
+                terms = pairs.terms_on_host(self._parts(), other._parts())
+        data, rows, columns = terms or pairs.terms_on_device(
+            self.tocoo()._parts(), other.tocoo().tocsr()._parts()
+        )
+        return csr_array((data, (rows, columns)), shape=shape)
 
     def __matmul__(self, other: Any) -> Any:
         if hasattr(other, "matvec"):

@@ -197,8 +197,6 @@ def test_other_mistakes():
         sparse.csr_array(([1.0], ([2], [0])), shape=(2, 2))
     with pytest.raises(pb.ShapeError, match="cannot multiply"):
         a @ pb.ones(4)
-    with pytest.raises(pb.TracerError, match="form it outside jit"):
-        pb.jit(lambda a: a @ a)(a)
     with pytest.raises(pb.DTypeError, match="would fill it"):
         a + 1
     with pytest.raises(pb.IndexingError, match="the id -1"):

@@ -21,19 +21,22 @@ from pullback.core.locks import ForkSafeLock, cached_property
 from pullback.core.program import Program
 from pullback.core.progress import Progress
 from pullback.core.registry import registry
+from pullback.core.spec import Spec
 from pullback.core.state import setting, state
 from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError, BackendUnavailableError
 from pullback.ops.higher_order import per_program
-from pullback.transforms.jit import jit
+from pullback.transforms.prepared import make_program, prepare
 from pullback.transforms.slicing import Cut, Slicing
 
 Arrays = Sequence[Array]
 Box = tuple[range, ...]  # a part of each loop
+Pieces = Sequence[tuple[int, Array]]  # what a box reads of some operands, with their numbers
 
 # The slices are halved at most this often, to give the tasks. So those, and the rounding with them, are the
 # same on any cluster.
 _HALVINGS = 8
+_SHARED_BYTES = 1 << 20  # up to which an operand is sent whole, which costs less than its many pieces
 
 
 class _Halves(NamedTuple):
@@ -63,10 +66,10 @@ class _Part(NamedTuple):
 
 
 class Job:
-    """A sliced program with its operands, which each worker uploads once."""
+    """A sliced program with its operands, which each worker uploads once. Those sent in pieces are None."""
 
     def __init__(
-        self, program: Program, slicing: Slicing, arrays: Arrays, on_error: str | None = None
+        self, program: Program, slicing: Slicing, arrays: Sequence[Array | None], on_error: str | None = None
     ) -> None:
         self.program, self.slicing, self.arrays = program, slicing, arrays
         self.on_error = on_error or state.on_error
@@ -75,17 +78,34 @@ class Job:
         return Job, (self.program, self.slicing, self.arrays, self.on_error)
 
     def __sizeof__(self) -> int:
-        return sum(x.nbytes for x in self.arrays)
+        return sum(x.nbytes for x in self.arrays if x is not None)
 
     @cached_property
-    def _tensors(self) -> list[Tensor]:
-        return [xp.asarray(x, device=_device()) for x in self.arrays]
+    def _tensors(self) -> dict[int, Tensor]:
+        return {i: xp.asarray(x, device=_device()) for i, x in enumerate(self.arrays) if x is not None}
 
-    def run(self, box: Box) -> _Part:
-        compiled = _compiled(self.program, dataclasses.replace(self.slicing, sizes=tuple(map(len, box))))
+    def divided(self, boxes: Sequence[Box]) -> tuple[Job, list[Pieces]]:
+        """What all boxes share, and what each alone reads: the large operands that every loop cuts."""
+        loops = {loop for loop, size in enumerate(self.slicing.sizes) if size > 1}
+        pairs = enumerate(zip(self.arrays, self.slicing.inputs))
+        large = {i: (x, cut) for i, (x, cut) in pairs if x is not None and x.nbytes > _SHARED_BYTES}
+        own = {i: (x, cut) for i, (x, cut) in large.items() if loops and loops <= {*cut}}
+
+        def piece(box: Box, x: Array, cut: Cut) -> Array:
+            return x[tuple(slice(None) if i is None else slice(box[i].start, box[i].stop) for i in cut)]
+
+        shared = [None if i in own else x for i, x in enumerate(self.arrays)]
+        pieces = [tuple((i, piece(box, *pair)) for i, pair in own.items()) for box in boxes]
+        return Job(self.program, self.slicing, shared, self.on_error), pieces
+
+    def run(self, box: Box, pieces: Pieces = ()) -> _Part:
+        slicing = dataclasses.replace(self.slicing, sizes=tuple(map(len, box)))
+        found = self._tensors | {i: xp.asarray(x, device=_device()) for i, x in pieces}
+        tensors, numbers = [found[i] for i in sorted(found)], tuple(i for i, _ in pieces)
         heard: list[Failure] = []
         with setting("on_error", self.on_error), setting("engine", _device()), setting("heard", heard):
-            results = compiled(self._tensors, [part.start for part in box])
+            compiled = _compiled(self.program, slicing, numbers, *(x.spec for x in tensors))
+            results = compiled(tensors, [part.start for part in box])
             return _Part([np.asarray(y.to_device("cpu")) for y in results], heard)
 
 
@@ -107,15 +127,16 @@ class Cluster:
         from distributed import as_completed
 
         client, token, cuts = self.client, os.urandom(16).hex(), job.slicing.outputs
-        # Each worker fetches the job once. It is a task, since scattered data would die with its worker.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
-            shared = client.submit(_itself, job, key=(f"{self.name}-job-{token}", 0))
         plan = _halved(tuple(map(range, job.slicing.sizes)), _HALVINGS)
         boxes = _boxes(plan)
         # Dask spreads a group of tasks that has one dependency. Otherwise it would keep them beside the job.
         keys = [(f"{self.name}-slices-{token}", i) for i in range(len(boxes))]
-        tasks = dict(zip(boxes, client.map(Job.run, [shared] * len(boxes), boxes, key=keys)))
+        common, pieces = job.divided(boxes)
+        # Each worker fetches the job once. Data is in tasks, since scattered data dies with its worker.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            shared = client.submit(_itself, common, key=(f"{self.name}-job-{token}", 0))
+            tasks = dict(zip(boxes, client.map(Job.run, [shared] * len(boxes), boxes, pieces, key=keys)))
         # Waiting for marks, and joining early, lets the cluster drop each partial sum soon after it is made.
         marks = client.map(_mark, list(tasks.values()), pure=False, priority=2)
         whole = self._joined(plan, tasks, cuts)
@@ -164,8 +185,12 @@ def _own_engine() -> Engine:
 
 
 @per_program
-def _compiled(program: Program, slicing: Slicing) -> Callable[..., Sequence[Tensor]]:
-    return jit(functools.partial(slicing.total, program))
+def _compiled(
+    program: Program, slicing: Slicing, pieces: tuple[int, ...], *specs: Spec
+) -> Callable[..., Sequence[Tensor]]:
+    """It is compiled at once. `jit` would wait until it is hot, and the last digits would then change."""
+    total = functools.partial(slicing.total, program, pieces=pieces)
+    return prepare(make_program(total, [*specs], [0] * len(slicing.sizes)), _device()).run
 
 
 def _itself(job: Job) -> Job:

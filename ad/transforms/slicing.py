@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import pullback.arrays as xp
@@ -49,15 +49,23 @@ class Slicing:
         return specs
 
     def total(
-        self, program: Program, operands: Sequence[Tensor], starts: Sequence[Tensor | int]
+        self,
+        program: Program,
+        operands: Sequence[Tensor],
+        starts: Sequence[Tensor | int],
+        pieces: Container[int] = (),
     ) -> list[Tensor]:
-        """The results, with the slices taken in order. Each loop reads the operands from its start on."""
+        """The results, with the slices taken in order. Each loop reads the operands from its start on.
+
+        The operands whose numbers are among `pieces` begin at those starts.
+        """
         specs = self.results(program)
 
         def step(number: Tensor, sums: list[Tensor]) -> list[Tensor]:
             at = [number // math.prod(self.sizes[i + 1 :]) % size for i, size in enumerate(self.sizes)]
             read = [i + start for i, start in zip(at, starts)]
-            parts = program.evaluate(*(_take(x, cut, read) for x, cut in zip(operands, self.inputs)))
+            pairs = enumerate(zip(operands, self.inputs))
+            parts = program.evaluate(*(_take(x, cut, at if i in pieces else read) for i, (x, cut) in pairs))
             return [_add(*triple, at) for triple in zip(sums, parts, self.outputs)]
 
         with following(operands):

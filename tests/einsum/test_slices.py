@@ -296,6 +296,15 @@ def test_map_on_a_cluster_survives_a_worker_and_keeps_errors(client, tmp_path):
     undo()
 
 
+def test_a_task_of_map_gets_its_own_rows_alone(client):
+    def received(dask_worker):
+        return sum(transfer["total"] for transfer in dask_worker.transfer_incoming_log)
+
+    xs, before = np.random.default_rng(0).standard_normal((8, 1 << 16)), client.run(received)
+    assert_close(pb.map(pb.sum, xs, executor=client), xs.sum(1))
+    assert all(now - before[name] < xs[0].nbytes for name, now in client.run(received).items())
+
+
 def test_a_workers_warning_reaches_the_caller(client):
     def checked(x):
         return pb.extend.guard(x, x < 0, pb.extend.Failure(pb.DegenerateSpectrumWarning, "below zero"))

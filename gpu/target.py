@@ -28,6 +28,7 @@ TARGET = Target(
     min_assembled=1 << 14,  # its kernel moves 16 bytes at a time, and reads each element once
     gemm_rate=80,
     strided_rate=37,
+    min_fused_matrix=1 << 20,  # they load 16 bytes at a time
     max_gram_bytes=1 << 19,  # half the registers of a cluster of eight blocks hold two rows
     gates=GateLimits(
         states=range(1 << 12, 1 << 30),

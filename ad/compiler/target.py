@@ -70,6 +70,7 @@ class Target(NamedTuple):
 
     # Products whose time is that of their memory traffic.
     min_shared_matrix: int = 1 << 20  # from this on, two products with vectors gain by reading it once
+    min_fused_matrix: float = float("inf")  # from this on, fused kernels do best at its products with vectors
     max_gram_bytes: int = 0  # of a row, if the backend has a kernel for `gram_product`
     gates: GateLimits | None = None  # if it has one for `gate_chain`
 

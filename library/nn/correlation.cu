@@ -50,11 +50,16 @@ Place term_place(Index term) {
   return p;
 }
 
-T element(const T* __restrict__ x, const Place& position, const Place& term, bool wanted) {
+bool is_inside(const Place& position, const Place& term) {
+  bool inside = true;
   UNROLLED (int a = 0; a < RANK; ++a) {
-    if (padded(a)) wanted &= Unsigned(position.at[a] + term.at[a]) < Unsigned(size(a));
+    if (padded(a)) inside &= Unsigned(position.at[a] + term.at[a]) < Unsigned(size(a));
   }
-  return wanted ? x[position.offset + term.offset] : T(0);
+  return inside;
+}
+
+T element(const T* __restrict__ x, const Place& position, const Place& term, bool wanted) {
+  return wanted & is_inside(position, term) ? x[position.offset + term.offset] : T(0);
 }
 
 Index result_offset(Index row) {
@@ -156,17 +161,23 @@ slide_tiles(const T* __restrict__ x, const T* __restrict__ w, T* __restrict__ y)
 }
 
 // Rows are terms, and columns are outputs. Neighbouring threads fetch neighbouring positions.
-template <int M, int N, int K, int PARTS>
+// To save memory the parts share SLOTS results: each waits its turn, and adds to what the last one left.
+// `turns` starts as zeros. It counts the blocks that have begun, and then for each tile the parts that are in.
+template <int M, int N, int K, int PARTS, int SLOTS>
 __global__ void __launch_bounds__(THREADS, BLOCKS)
-overlap_tiles(const T* __restrict__ x, const T* __restrict__ y, T* __restrict__ w) {
+overlap_tiles(const T* __restrict__ x, const T* __restrict__ y, T* w, int* turns) {
   using Sums = Tile<M, N, K>;
   constexpr Index STEPS = ceil_div(ROWS, K), SHARE = ceil_div(STEPS, PARTS);
-  constexpr int LINES = THREADS / K;
-  Index block = blockIdx.x;
+  constexpr int LINES = THREADS / K, TILES = ceil_div(OUTPUTS, N) * ceil_div(TERMS, M) * GROUPS * SLOTS;
+  // A block waits only for those that have begun, in whatever order the device starts them.
+  __shared__ int ticket;
+  if (!threadIdx.x) ticket = SLOTS < PARTS ? atomicAdd(turns, 1) : blockIdx.x;
+  __syncthreads();
+  Index block = ticket;
   const Index output = pop(block, ceil_div(OUTPUTS, N)) * N, first = pop(block, ceil_div(TERMS, M)) * M;
   const Index group = pop(block, GROUPS), part = block;
   x += group * (INPUTS * ELEMENTS), y += (group * OUTPUTS + output) * POSITIONS;
-  w += ((part * GROUPS + group) * OUTPUTS + output) * TERMS + first;
+  w += ((part % SLOTS * GROUPS + group) * OUTPUTS + output) * TERMS + first;
   __shared__ Place terms[M];
   if (threadIdx.x < M) terms[threadIdx.x] = term_place(min(first + Index(threadIdx.x), TERMS - 1));
   __syncthreads();
@@ -190,11 +201,27 @@ overlap_tiles(const T* __restrict__ x, const T* __restrict__ y, T* __restrict__ 
   Sums tile;
   tile.run(part * SHARE, min((part + 1) * SHARE, STEPS), fetch, store);
 
-  UNROLLED (int i = 0; i < Sums::TM; ++i) {
-    UNROLLED (int j = 0; j < Sums::TN; ++j) {
-      if (first + Sums::row(i) < TERMS && output + Sums::column(j) < OUTPUTS)
-        w[Sums::column(j) * TERMS + Sums::row(i)] = tile.sums[i][j];
+  auto each_sum = [&](auto visit) {
+    UNROLLED (int i = 0; i < Sums::TM; ++i) {
+      UNROLLED (int j = 0; j < Sums::TN; ++j) {
+        if (first + Sums::row(i) < TERMS && output + Sums::column(j) < OUTPUTS)
+          visit(w + (Sums::column(j) * TERMS + Sums::row(i)), tile.sums[i][j]);
+      }
     }
+  };
+  volatile int* turn = turns + 1 + ticket % TILES;
+  if (SLOTS < PARTS && part >= SLOTS) {
+    if (!threadIdx.x) {
+      while (*turn != part / SLOTS) {}
+      __threadfence();
+    }
+    __syncthreads();
+    each_sum([](const T* at, T& sum) { sum += __ldcg(at); });
+  }
+  each_sum([](T* at, T sum) { *at = sum; });
+  if (part + SLOTS < PARTS) {
+    __syncthreads();
+    if (!threadIdx.x) __threadfence(), *turn = part / SLOTS + 1;
   }
 }
 
@@ -297,6 +324,29 @@ overlap_strips(const T* __restrict__ x, const T* __restrict__ y, T* __restrict__
     T total = 0;
     for (T value : of_warps[i]) total += value;
     w[i / C * TERMS + i % C * S::TAP_STEP] = total;
+  }
+}
+
+// See `Mending` in correlation.py. A block takes a share of the results of one output channel.
+template <bool SLIDING, int SHARES>
+__global__ void __launch_bounds__(THREADS) mend(const T* __restrict__ x, const T* other, T* result) {
+  constexpr Index RESULTS = SLIDING ? ROWS : TERMS, SUMMED = SLIDING ? TERMS : ROWS;
+  const Index channel = blockIdx.x / SHARES;
+  const T* w = (SLIDING ? other : result) + channel * TERMS;
+  bool suspect = false;
+  for (Index i = threadIdx.x; i < TERMS; i += THREADS) suspect |= !isfinite(w[i]);
+  if (!__syncthreads_or(suspect)) return;
+  x += channel / OUTPUTS * (INPUTS * ELEMENTS);
+  for (Index i = blockIdx.x % SHARES * THREADS + threadIdx.x; i < RESULTS; i += SHARES * THREADS) {
+    auto in_y = [&](Index row) { return channel * POSITIONS + result_offset(row); };
+    T& found = result[SLIDING ? in_y(i) : channel * TERMS + i];
+    if (found == found) continue;
+    double total = 0;
+    _Pragma("unroll 1") for (Index j = 0; j < SUMMED && total == total; ++j) {
+      const Place position = position_place(SLIDING ? i : j), term = term_place(SLIDING ? j : i);
+      if (is_inside(position, term)) total += x[position.offset + term.offset] * (SLIDING ? w[j] : other[in_y(j)]);
+    }
+    found = total;
   }
 }
 

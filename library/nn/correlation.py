@@ -1,6 +1,7 @@
 """The two ops behind every convolution. Neither stores a window, and each is the other's transpose.
 
-With `i = p * stride + k * dilation - low` along each spatial axis, and zeros beyond the ends of `x`:
+With `i = p * stride + k * dilation - low` along each spatial axis, and no term where that is beyond the
+ends of `x`:
 
     slide:   y[b, g, o, p] = sum over c and k of x[b, g, c, i] * w[g, o, c, k]
     overlap: w[g, o, c, k] = sum over b and p of x[b, g, c, i] * y[b, g, o, p]
@@ -57,6 +58,27 @@ class Axis(NamedTuple):
 Axes = tuple[Axis, ...]
 
 
+class Role(NamedTuple):
+    """The batch, which `x` shares with `y`, or the input channels, which it shares with `w`."""
+
+    size: int
+    in_x: int  # its stride there
+    in_other: int  # and in that other tensor
+    per_output: int  # the stride of an output channel in the other tensor
+
+
+class Mending(NamedTuple):
+    """Either op, as a sum over `summed` and the taps of `axes`, for each of `kept` and the positions.
+
+    The fast kernels multiply by zero where a tap overhangs, which gives NaN if the factor is not finite. So
+    if an output channel's part of `w` is not finite, each NaN of its result is summed again, term by term.
+    """
+
+    kept: Role
+    summed: Role
+    axes: Axes
+
+
 class Geometry(NamedTuple):
     """All the sizes of one of the ops."""
 
@@ -98,6 +120,21 @@ class Geometry(NamedTuple):
     def work(self) -> int:
         """In multiply-adds."""
         return self.batch * self.positions * self.weights
+
+    def mending(self, sliding: bool) -> Mending | None:
+        """For `slide`, or else for `overlap`. None if nothing overhangs."""
+        if not any(axis.low > 0 or axis.high > 0 for axis in self.axes):
+            return None
+        images = Role(
+            self.batch,
+            self.groups * self.inputs * self.elements,
+            self.groups * self.outputs * self.positions,
+            self.positions,
+        )
+        channels = Role(self.inputs, self.elements, self.taps, self.inputs * self.taps)
+        if sliding:
+            return Mending(images, channels, self.axes)
+        return Mending(channels, images, tuple(axis.swapped() for axis in self.axes))
 
 
 slide_op = family.add(Primitive("nn.slide", dtypes=DTYPES))  # (x, w, axes)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import pullback as pb
 from pullback.extend import DType, Spec, is_float, native
-from pullback.nn.correlation import Axes, Geometry
+from pullback.nn.correlation import Axes, Axis, Geometry, Role
 from pullback.nn.correlation_tiles import MOST_VECTORS, Tile, Tiling, Vector, strides, tiling
 
 Builder: TypeAlias = native.Builder
@@ -230,6 +231,61 @@ def _products(
     return functools.reduce(Value.__add__, (block[i] for i in range(len(values))))
 
 
+def _write_mend(b: Builder, given: Pointer, task: Value, thread: Value, dtype: DType, rank: int) -> None:
+    """See `Mending`. A task is an output channel."""
+    values: Iterator[Any] = (given[i] for i in itertools.count())
+    x, other, result, w = (next(values).pointer(dtype) for _ in range(4))
+    outputs, per_group, terms = itertools.islice(values, 3)
+    kept, summed = (Role(*itertools.islice(values, len(Role._fields))) for _ in range(2))
+    axes = [Axis(*itertools.islice(values, len(Axis._fields))) for _ in range(rank)]
+    positions, taps = math.prod(axis.positions for axis in axes), math.prod(axis.taps for axis in axes)
+    suspect = b.variable(b.value(False, pb.bool))
+    with b.loop(task * terms, (task + 1) * terms) as i:
+        suspect.value = suspect.value | ~(abs(w[i]) < math.inf)
+    with b.when(suspect.value), b.loop(0, kept.size) as n, b.loop(0, positions) as position:
+        place = result + (task * kept.per_output + n * kept.in_other + position)
+        with b.when(place[0] != place[0]):
+            total, term = b.variable(b.value(0, pb.float64)), b.variable(b.value(0))
+            with b.repeat() as proceed:
+                proceed((term.value < summed.size * taps) & (total.value == total.value))
+                m, tap = term.value // taps, term.value % taps
+                offset, step, inside = (
+                    task // outputs * per_group + n * kept.in_x + m * summed.in_x,
+                    1,
+                    b.value(True, pb.bool),
+                )
+                p, k = position, tap
+                for axis in reversed(axes):
+                    at = p % axis.positions * axis.stride + k % axis.taps * axis.dilation - axis.low
+                    offset, inside = offset + at * step, inside & (at >= 0) & (at < axis.size)
+                    p, k, step = p // axis.positions, k // axis.taps, step * axis.size
+                with b.when(inside):
+                    factor = other[task * summed.per_output + m * summed.in_other + tap]
+                    total.value = total.value + (x[offset] * factor).astype(pb.float64)
+                term.value = term.value + 1
+            place[0] = total.value.astype(dtype)
+
+
+def _mend(
+    code: native.Assembler, shape: Geometry, dtype: DType, sliding: bool, places: Sequence[native.Address]
+) -> None:
+    if is_float(dtype) and (roles := shape.mending(sliding)):
+        sizes = shape.outputs, shape.inputs * shape.elements, shape.inputs * shape.taps
+        given = (
+            *places[:3],
+            places[1 if sliding else 2],
+            *sizes,
+            *roles.kept,
+            *roles.summed,
+            *itertools.chain(*roles.axes),
+        )
+        code.launch(_write_mend, (dtype, len(roles.axes)), shape.groups * shape.outputs, *given)
+
+
+def _zeros(nbytes: int) -> native.Routine:
+    return native.Routine("kernel zero", lambda code, *places: code.zero(places[2], nbytes))
+
+
 def _variant(dtype: DType, shape: Geometry, columns: int, share: float) -> _Variant:
     """A block that takes that `share` of the registers, narrowed to divide `columns` about evenly."""
     lanes, rows = native.vector_lanes(dtype), min(shape.outputs, _ROWS)
@@ -268,10 +324,10 @@ def _launcher(
     return launch, per_thread * native.thread_count()
 
 
-def slide_routine(x: Spec, w: Spec, *, axes: Axes) -> native.Routine | None:
+def slide_routine(x: Spec, w: Spec, *, axes: Axes) -> native.Routine:
     shape = Geometry.of(x, w.shape[1], axes)
     if not shape.work:
-        return None
+        return _zeros(shape.batch * shape.groups * shape.outputs * shape.positions * x.dtype.itemsize)
     cut = tiling(shape, shape.inputs, x.dtype.itemsize, native.vector_lanes(x.dtype))
     variant = _variant(x.dtype, shape, int(Tile._make(cut.tiles[0, : len(Tile._fields)]).stop), _SLIDE_SHARE)
     launch, scratch = _launcher(_write_slide, variant, shape, cut, shape.inputs)
@@ -281,14 +337,15 @@ def slide_routine(x: Spec, w: Spec, *, axes: Axes) -> native.Routine | None:
 
     def emit(code: native.Assembler, *places: native.Address) -> None:
         launch(code, places, chunk, -(-shape.outputs // chunk), len(cut.tiles))
+        _mend(code, shape, x.dtype, True, places)
 
     return native.Routine(f"kernel slide {x} by {w}", emit, scratch)
 
 
-def overlap_routine(x: Spec, y: Spec, *, axes: Axes) -> native.Routine | None:
+def overlap_routine(x: Spec, y: Spec, *, axes: Axes) -> native.Routine:
     shape = Geometry.of(x, y.shape[2], axes)
     if not shape.work:
-        return None
+        return _zeros(shape.weights * x.dtype.itemsize)
     chunks = -(-shape.inputs // max(1, _CHUNK // shape.taps))
     chunk = -(-shape.inputs // chunks)
     chunks = -(-shape.inputs // chunk)
@@ -307,6 +364,7 @@ def overlap_routine(x: Spec, y: Spec, *, axes: Axes) -> native.Routine | None:
         launch(code, (source, spare if total else weights, results, spare + stored), chunk, chunks, parts)
         if total:
             total.emit(code, spare, weights, spare + stored)
+        _mend(code, shape, x.dtype, False, places)
 
     return native.Routine(
         f"kernel overlap {x} with {y}", emit, stored + max(scratch, total.scratch if total else 0)

@@ -6,8 +6,8 @@ import math
 from typing import NamedTuple
 
 import pullback as pb
-from pullback.extend import DType, Spec
-from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source
+from pullback.extend import DType, Spec, is_float
+from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source, scratch_layout
 from pullback.nn.correlation import Axes, Axis, Geometry
 
 _KERNELS = cuda_source(__file__, "correlation.cu")
@@ -16,6 +16,8 @@ _FEW_OUTPUTS = 8  # with fewer, most of a tile would be empty
 _FULL_DEVICE = 512  # blocks that run at once on a large GPU
 _LEAST_STEPS = 8  # of a part of a sum, to repay the writing of its tile
 _STAGE_BYTES = 22 * 1024  # two stages must fit the 48 KiB of static shared memory
+# Partial sums may take a sixteenth of the operands' memory, or a MiB; but each turn at a slot takes time.
+_SPARE_SHARE, _SPARE_ELEMENTS, _MOST_TURNS = 16, 1 << 18, 8
 _LONGEST_RUN = 256  # strips that a thread adds in a row, so that float32 stays accurate
 
 
@@ -47,19 +49,29 @@ def _source(shape: Geometry, dtype: DType, parts: int) -> str:
 
 
 class _Choice(NamedTuple):
-    """A kernel that splits a sum of `size` results into `parts`, with `blocks` for each."""
+    """A kernel that splits a sum of `size` results into `parts`, with `blocks` for each.
+
+    It leaves the results of each part or, if it is given a number of `slots`, adds them into that many.
+    """
 
     name: str
     blocks: int
     parts: int
     size: int
+    slots: int | None = None
+
+    @property
+    def stored(self) -> int:
+        return self.slots or self.parts
 
     def launches(self, shape: Geometry, dtype: DType) -> list[Launch]:
-        source, warps = _source(shape, dtype, self.parts), max(1, min(self.parts // 8, 16))
-        first = Launch(source, self.name, self.blocks * self.parts, _THREADS, (..., ..., ...))
-        adder = f"add_parts<{self.parts}, {warps}, {self.size}>"
+        source, warps = _source(shape, dtype, self.parts), max(1, min(self.stored // 8, 16))
+        first = Launch(
+            source, self.name, self.blocks * self.parts, _THREADS, (...,) * (4 if self.slots else 3)
+        )
+        adder = f"add_parts<{self.stored}, {warps}, {self.size}>"
         total = Launch(source, adder, _ceil_div(self.size, 32), (32, warps), (..., ...))
-        return [first, total] if self.parts > 1 else [first]
+        return [first, total] if self.stored > 1 else [first]
 
 
 def _parts(blocks: int, steps: int) -> int:
@@ -125,8 +137,24 @@ def _for_overlap(shape: Geometry) -> _Choice:
     rows, columns = _side(terms, (32, 64, 128)), _side(shape.outputs, (16, 32, 64))
     blocks = _ceil_div(terms, rows) * _ceil_div(shape.outputs, columns) * shape.groups
     parts = _parts(blocks, _ceil_div(shape.batch * shape.positions, depth))
-    name = f"overlap_tiles<{rows}, {columns}, {depth}, {parts}>"
-    return _Choice(name, blocks, parts, shape.weights)
+    operands = shape.batch * shape.groups * (shape.inputs * shape.elements + shape.outputs * shape.positions)
+    room = max(operands // _SPARE_SHARE, _SPARE_ELEMENTS) // shape.weights
+    slots = _ceil_div(parts, min(_ceil_div(parts, max(room, 1)), _MOST_TURNS))
+    return _Choice(
+        f"overlap_tiles<{rows}, {columns}, {depth}, {parts}, {slots}>", blocks, parts, shape.weights, slots
+    )
+
+
+def _mending(shape: Geometry, dtype: DType, sliding: bool) -> list[Launch]:
+    """The launch that sums again what an overhanging tap made NaN, if one can."""
+    if not (is_float(dtype) and shape.mending(sliding)):
+        return []
+    channels = shape.groups * shape.outputs
+    shares = (
+        _ceil_div(_FULL_DEVICE // 4, channels) if sliding else 1
+    )  # few, since nearly always they end at once
+    name = f"mend<{str(sliding).lower()}, {shares}>"
+    return [Launch(_source(shape, dtype, 1), name, channels * shares, _THREADS, (..., ..., ...))]
 
 
 _SAMPLES = [
@@ -143,26 +171,33 @@ _SAMPLES = [
 @catalogue.entry("nn.correlation", samples=_SAMPLES)
 def launches(shape: Geometry, dtype: DType) -> list[Launch]:
     """Those of both ops."""
-    return _for_slide(shape, dtype).launches(shape, dtype) + _for_overlap(shape).launches(shape, dtype)
+    mending = _mending(shape, dtype, True) + _mending(shape, dtype, False)
+    return (
+        _for_slide(shape, dtype).launches(shape, dtype) + _for_overlap(shape).launches(shape, dtype) + mending
+    )
 
 
-def _step(engine: CudaEngine, choice: _Choice, shape: Geometry, dtype: DType) -> Step:
-    if choice.parts == 1:
-        return engine.kernel_step(choice.launches(shape, dtype)[0])
-    split, add = map(engine.bind, choice.launches(shape, dtype))
+def _step(engine: CudaEngine, shape: Geometry, dtype: DType, sliding: bool) -> Step:
+    choice = _for_slide(shape, dtype) if sliding else _for_overlap(shape)
+    first, *adding = map(engine.bind, choice.launches(shape, dtype))
+    mending = [engine.bind(launch) for launch in _mending(shape, dtype, sliding)]
+    turn_bytes = 4 * (1 + choice.blocks * choice.stored) if choice.stored < choice.parts else 0
+    (_, turns), total = scratch_layout(choice.stored * choice.size * dtype.itemsize * len(adding), turn_bytes)
 
     def run(x: int, other: int, result: int, scratch: int) -> None:
-        split(x, other, scratch)
-        add(scratch, result)
+        engine.fill(scratch + turns, 0, turn_bytes)
+        first(x, other, scratch if adding else result, *[scratch + turns] * bool(choice.slots))
+        for add in adding:
+            add(scratch, result)
+        for mend in mending:
+            mend(x, other, result)
 
-    return Step(run, choice.name, choice.parts * choice.size * dtype.itemsize, launches=2, concurrent=True)
+    return Step(run, choice.name, total, launches=1 + len(adding + mending), concurrent=True)
 
 
 def plan_slide(engine: CudaEngine, x: Spec, w: Spec, *, axes: Axes) -> Step:
-    shape = Geometry.of(x, w.shape[1], axes)
-    return _step(engine, _for_slide(shape, x.dtype), shape, x.dtype)
+    return _step(engine, Geometry.of(x, w.shape[1], axes), x.dtype, True)
 
 
 def plan_overlap(engine: CudaEngine, x: Spec, y: Spec, *, axes: Axes) -> Step:
-    shape = Geometry.of(x, y.shape[2], axes)
-    return _step(engine, _for_overlap(shape), shape, x.dtype)
+    return _step(engine, Geometry.of(x, y.shape[2], axes), x.dtype, False)

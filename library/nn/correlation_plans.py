@@ -56,6 +56,23 @@ def _by_numpy(x: Array, other: Array, *, axes: Axes, sliding: bool, by_taps: boo
     return total.reshape(*total.shape[:3], *taps)
 
 
+def _without_overhangs(x: Array, other: Array, axes: Axes, sliding: bool) -> Array:
+    """A product for each tap, over just the positions at which it lies inside `x`."""
+    taps, positions = tuple(axis.taps for axis in axes), tuple(axis.positions for axis in axes)
+    front = (*x.shape[:2], other.shape[1]) if sliding else (*other.shape[1:3], x.shape[2])
+    total = np.zeros(front + (positions if sliding else taps), _wide(x.dtype))
+    b, g, c, o, *space = range(4 + len(axes))
+    for tap in np.ndindex(taps):
+        places = [np.arange(a.positions) * a.stride + k * a.dilation - a.low for a, k in zip(axes, tap)]
+        inside = [np.flatnonzero((at >= 0) & (at < a.size)) for a, at in zip(axes, places)]
+        under, box = x[(..., *np.ix_(*map(np.take, places, inside)))], (..., *np.ix_(*inside))
+        if sliding:
+            total[box] += np.einsum("bgc...,goc->bgo...", under, other[(..., *tap)])
+        else:
+            total[(..., *tap)] = np.einsum(under, [b, g, c, *space], other[box], [b, g, o, *space], [g, o, c])
+    return total.astype(x.dtype)
+
+
 def _wide(dtype: DType) -> DType:
     return pb.float64 if is_float(dtype) else dtype
 
@@ -64,11 +81,15 @@ def _plan(x: Spec, other: Spec, axes: Axes, sliding: bool) -> Callable[[Array, A
     shape = Geometry.of(x, other.shape[1 if sliding else 2], axes)
     if shape.work > _SMALL_WORK:
         op, routine = (slide_op, slide_routine) if sliding else (overlap_op, overlap_routine)
-        code = routine(x, other, axes=axes)
-        if code and (run := native.as_function(code, 2, op.infer((x, other), {"axes": axes}))):
+        if run := native.as_function(routine(x, other, axes=axes), 2, op.infer((x, other), {"axes": axes})):
             return lambda *arrays: run(*arrays)[0]
     by_taps = shape.work > _SMALL_WORK and shape.inputs * shape.outputs > _FEW_CHANNELS
-    return functools.partial(_by_numpy, axes=axes, sliding=sliding, by_taps=by_taps)
+    padded = functools.partial(_by_numpy, axes=axes, sliding=sliding, by_taps=by_taps)
+    if not shape.mending(sliding):
+        return padded
+    return lambda x, other: (
+        padded(x, other) if np.isfinite(other).all() else _without_overhangs(x, other, axes, sliding)
+    )
 
 
 def plan_slide(x: Spec, w: Spec, *, axes: Axes) -> Callable[[Array, Array], Array]:

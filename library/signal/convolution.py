@@ -43,22 +43,12 @@ def _box(name: str, mode: Mode, shape: Sequence[int], other: Sequence[int]) -> B
     return [range(min(n, k) - 1, max(n, k)) for n, k in sizes]
 
 
-def _slid(a: Tensor, b: Tensor, box: Box) -> Tensor:
-    margins = [(k - 1 - part.start, part.stop - n) for n, k, part in zip(a.shape, b.shape, box)]
-    return pb.nn.conv(a[None], pb.flip(b)[None, None], padding=margins)[0]
-
-
 def _direct(a: Tensor, b: Tensor, box: Box) -> Tensor:
     if not a.ndim:
         return a * b
     a, b = (a, b) if a.size >= b.size else (b, a)
-    if a.ndim > 1 or not is_inexact(a.dtype) or (box[0].start >= len(b) - 1 and box[0].stop <= len(a)):
-        return _slid(a, b, box)
-    # At the ends, `b` overhangs the padding, where its NaN must not count.
-    missing, places, n = pb.isnan(b), pb.arange(len(b)), pb.arange(box[0].start, box[0].stop)
-    first, last = pb.min(pb.where(missing, places, box[0].stop)), pb.max(pb.where(missing, places, -len(a)))
-    spoiled = (n >= first) & (n < last + len(a))
-    return _slid(a, pb.where(missing, 0, b), box) * pb.where(spoiled, math.nan, 1).astype(a.real.dtype)
+    margins = [(k - 1 - part.start, part.stop - n) for n, k, part in zip(a.shape, b.shape, box)]
+    return pb.nn.conv(a[None], pb.flip(b)[None, None], padding=margins)[0]
 
 
 def _fast_length(size: int) -> int:

@@ -159,6 +159,28 @@ def test_a_nan_reaches_only_what_it_touches(outputs, device):
     assert_close((got, back(pb.ones_like(got))), (y, pull(np.ones_like(y))), 0)
 
 
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+@pytest.mark.parametrize(("outputs", "side"), [(2, 5), (2, 40), (18, 40)])
+def test_a_tap_that_overhangs_takes_no_part(outputs, side, bad, device):
+    """The reference has a huge number for the bad one, which a zero does cancel."""
+    rng, options = np.random.default_rng(0), {"padding": 1, "groups": 2, "stride": (1, 2)}
+    shapes = (2, 4, side, side), (outputs, 2, 3, 3), (2, outputs, side, (side + 1) // 2)
+    x, w, ct = (rng.integers(1, 4, shape).astype(float) for shape in shapes)
+    w[-1, 1, 0, 0] = ct[1, 0, -1, 0] = 1e100
+    y, pull = reference(x, w, **options)
+    x, w, ct, *want = (np.where(a > 1e50, bad, a) for a in (x, w, ct, y, *pull(ct)))
+    got, back = pb.vjp(lambda x, w: pb.nn.conv(x, w, **options), pb.asarray(x), pb.asarray(w))
+    for found, right in zip((got, *back(pb.asarray(ct))), want):
+        np.testing.assert_array_equal(found.to_device("cpu"), right)
+
+
+@pytest.mark.parametrize("mode", ["full", "same"])
+def test_an_infinite_tap_in_vectors(mode, device):
+    a, v = [1.0, -2.0, 3.0, 4.0], [np.inf, 1.0, 2.0]
+    assert pb.convolve(a, v, mode).tolist() == np.convolve(a, v, mode).tolist()
+    assert pb.correlate(v, a, mode).tolist() == np.correlate(v, a, mode).tolist()
+
+
 def test_long_float32_sums_stay_accurate(device):
     x, w = pb.full((1, 1, 1 << 22), 0.1, pb.float32), pb.ones((1, 1, 3), pb.float32)
     assert_close(pb.grad(lambda w: pb.nn.conv(x, w).sum())(w), np.full(w.shape, 0.1 * (x.size - 2)), 1e-5)

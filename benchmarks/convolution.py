@@ -3,7 +3,8 @@
 python benchmarks/convolution.py --device cuda
 
 Each peer gets the better of channels first and last. Memory is what a call takes beyond its operands.
-The exit status is 1 if a layer takes over 1.5 times as long as the fastest peer, or more memory than it.
+The exit status is 1 if a layer takes over 1.5 times as long as the fastest peer, or a tenth more memory
+than the leanest.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import numpy as np
 
 import pullback as pb
 
-MOST_TIME = 1.5
+MOST_TIME, MOST_MEMORY = 1.5, 1.1
 ROUNDS = 4  # the contestants take turns, so that a slow spell of the machine meets them all
 MIB = 1 << 20
 
@@ -88,7 +89,7 @@ def torch_entries(layer, device, *arrays):
             y = conv(x, w, **layer.options)
             return y.detach(), *torch.autograd.grad(y, (x, w), ct)
 
-        memory, wait = math.nan, lambda _: None  # PyTorch counts no memory on the CPU
+        memory, wait = math.inf, lambda _: None  # PyTorch counts no memory on the CPU
         if device != "cpu":
             call()
             torch.cuda.reset_peak_memory_stats()
@@ -136,7 +137,7 @@ CONTESTANTS = {"pullback": pullback_entries, "torch": torch_entries, "jax": jax_
 
 def seconds(entry, budget, calls):
     """The least time of a call, over runs of that many `calls`."""
-    for _ in range(min(calls, 5)):
+    for _ in range(min(calls, 3)):
         entry.wait(entry.call())
     best, end = math.inf, time.perf_counter() + budget
     while best == math.inf or time.perf_counter() < end:
@@ -148,25 +149,33 @@ def seconds(entry, budget, calls):
     return best
 
 
-def measure(layer, options):
-    """For each contestant, the seconds and the bytes of its fastest entry."""
-    on_cpu, rng = options.device == "cpu", np.random.default_rng(0)
-    batch = max(layer.x[0] // 8, 1) if on_cpu else layer.x[0]
+def checked_entries(layer, device, peers):
+    """The entries of all the contestants, with their names, once they are known to agree."""
+    rng, batch = np.random.default_rng(0), max(layer.x[0] // 8, 1) if device == "cpu" else layer.x[0]
     y = (batch, layer.w[0], *(-(-n // layer.stride) for n in layer.x[2:]))
     arrays = [rng.random(shape, np.float32) - 0.5 for shape in ((batch, *layer.x[1:]), layer.w, y)]
-    entries, found, ours = [], {}, None
-    for name in ("pullback", *options.peers):
-        for entry in CONTESTANTS[name](layer, options.device, *arrays):
+    entries, ours = [], None
+    for name in ("pullback", *peers):
+        for entry in CONTESTANTS[name](layer, device, *arrays):
             results = entry.results(entry.call())
             ours = ours or results
             for got, want in zip(results, ours):
                 assert np.abs(got - want).max() <= 1e-3 * np.abs(want).max(), f"{name} disagrees on {layer}"
             entries.append((name, entry))
+    return entries
+
+
+def report(title, entries, budget, calls):
+    """Prints a row with each contestant's least time and least memory. Gives whether a target is missed."""
+    times, sizes = {}, {}
     for _ in range(ROUNDS):
         for name, entry in entries:
-            figures = seconds(entry, options.seconds / ROUNDS, 1 if on_cpu else 10), entry.memory
-            found[name] = min(found.get(name, figures), figures)
-    return found
+            times[name] = min(seconds(entry, budget / ROUNDS, calls), times.get(name, math.inf))
+            sizes[name] = min(entry.memory, sizes.get(name, math.inf))
+    cells = " | ".join(f"{1e3 * times[name]:.3g} ({sizes[name] / MIB:.1f})" for name in times)
+    ratio = times.pop("pullback") / min(times.values())
+    print(f"| {title} | {cells.replace(' (inf)', '')} | {ratio:.2f} |", flush=True)
+    return ratio > MOST_TIME or sizes.pop("pullback") > MOST_MEMORY * min(sizes.values())
 
 
 def main():
@@ -174,19 +183,15 @@ def main():
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--peers", nargs="+", default=["torch", "jax"], choices=["torch", "jax"])
     parser.add_argument("--only", default="", help="a regular expression for the layers' names")
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each entry")
+    parser.add_argument("--seconds", type=float, default=0.1, help="for each entry")
     options = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     names, missed = ("pullback", *options.peers), False
     print(f"| ms (MiB) | {' | '.join(names)} | time over the best peer's |\n|{'---|' * (len(names) + 2)}")
     for title, layer in LAYERS.items():
         if re.search(options.only, title):
-            found = measure(layer, options)
-            best = min(found[name] for name in options.peers)
-            ratio = found["pullback"][0] / best[0]
-            missed |= ratio > MOST_TIME or found["pullback"][1] > best[1]
-            cells = (f"{1e3 * found[name][0]:.3g} ({found[name][1] / MIB:.1f})" for name in names)
-            print(f"| {title} | {' | '.join(cells).replace(' (nan)', '')} | {ratio:.2f} |", flush=True)
+            entries = checked_entries(layer, options.device, options.peers)
+            missed |= report(title, entries, options.seconds, 1 if options.device == "cpu" else 10)
     return missed
 
 

@@ -18,6 +18,7 @@ DRAWS = {  # each takes a library's `random`, a key, a shape and a dtype
     "uniform": lambda random, key, shape, dtype: random.uniform(key, shape, dtype),
     "sum of squared normals": lambda random, key, shape, dtype: (random.normal(key, shape, dtype) ** 2).sum(),
 }
+CHECKED = 1 << 16  # evenly spaced draws; reading all would take far longer than drawing them
 
 
 def best_times(calls, turns):
@@ -30,15 +31,14 @@ def best_times(calls, turns):
     return best
 
 
-def race(jax, draw, size, dtype, device, turns):
-    """The best times of pullback and of JAX."""
+def checked_calls(jax, draw, size, dtype, device):
+    """What draws and waits, in pullback and in JAX."""
     ours = pb.jit(lambda key: draw(pb.random, key, (size,), dtype))
     theirs = jax.jit(lambda key: draw(jax.random, key, (size,), dtype))
     our_key, their_key = pb.random.key(0, device=device), jax.random.key(0)
-    got, want = np.asarray(ours(our_key).to_device("cpu")), np.asarray(theirs(their_key))
+    got, want = (x.ravel()[:: max(x.size // CHECKED, 1)].tolist() for x in (ours(our_key), theirs(their_key)))
     np.testing.assert_allclose(got, want, 1e-4 if dtype == "float32" else 1e-9)  # JAX's tails lose digits
-    calls = [lambda: (ours(our_key), pb.synchronize(device)), lambda: theirs(their_key).block_until_ready()]
-    return best_times(calls, turns)
+    return [lambda: (ours(our_key), pb.synchronize(device)), lambda: theirs(their_key).block_until_ready()]
 
 
 def main():
@@ -58,7 +58,7 @@ def main():
     print(f"{size} draws on {options.device}{'pullback, ms':>28}{'JAX, ms':>10}{'ratio':>8}")
     for name, draw in DRAWS.items():
         for dtype in ("float32", "float64"):
-            ours, theirs = race(jax, draw, size, dtype, options.device, options.turns)
+            ours, theirs = best_times(checked_calls(jax, draw, size, dtype, options.device), options.turns)
             print(
                 f"{name:26}{dtype:10}{ours * 1e3:12.3f}{theirs * 1e3:10.3f}{theirs / ours:8.2f}", flush=True
             )

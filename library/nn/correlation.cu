@@ -67,6 +67,12 @@ Index result_offset(Index row) {
   return row * (GROUPS * OUTPUTS * POSITIONS) + within;
 }
 
+// Where `slide` writes. If it is INTERLEAVED with other results, row_offset and channel_offset say where.
+Index slid_offset(Index channel, Index row, Index further = 0) {  // rows, within the same image
+  if (INTERLEAVED) return channel_offset(channel) + row_offset(row + further);
+  return channel * POSITIONS + result_offset(row) + further;
+}
+
 // ---- Many output channels: tiles of a matrix product ----
 
 // An M by N tile of sums in the registers of 16 by 8 threads, fed through shared memory K terms at a time.
@@ -121,7 +127,7 @@ slide_tiles(const T* __restrict__ x, const T* __restrict__ w, T* __restrict__ y)
   const Index first = pop(block, ceil_div(ROWS, THREADS)) * THREADS;
   const Index group = pop(block, GROUPS), part = block;
   x += group * (INPUTS * ELEMENTS), w += (group * OUTPUTS + output) * TERMS;
-  y += part * (ROWS * GROUPS * OUTPUTS) + (group * OUTPUTS + output) * POSITIONS;
+  y += part * (ROWS * GROUPS * OUTPUTS);
   const Place position = position_place(min(first + Index(threadIdx.x), ROWS - 1));
 
   T a[K], b[LOADS];
@@ -148,14 +154,14 @@ slide_tiles(const T* __restrict__ x, const T* __restrict__ w, T* __restrict__ y)
   Sums tile;
   tile.run(part * SHARE, min((part + 1) * SHARE, STEPS), fetch, store);
 
-  constexpr int PACK = POSITIONS % Sums::PM ? 1 : Sums::PM;
+  constexpr int PACK = INTERLEAVED || POSITIONS % Sums::PM ? 1 : Sums::PM;
   UNROLLED (int i = 0; i < Sums::TM; i += PACK) {
     const Index row = first + Sums::row(i);
     UNROLLED (int j = 0; j < Sums::TN; ++j) {
       pb::Pack<T, PACK> values;
       UNROLLED (int e = 0; e < PACK; ++e) values.v[e] = tile.sums[i + e][j];
       if (row < ROWS && output + Sums::column(j) < OUTPUTS)
-        *(pb::Pack<T, PACK>*)(y + result_offset(row) + Sums::column(j) * POSITIONS) = values;
+        *(pb::Pack<T, PACK>*)(y + slid_offset(group * OUTPUTS + output + Sums::column(j), row)) = values;
     }
   }
 }
@@ -266,7 +272,6 @@ slide_strips(const T* __restrict__ x, const T* __restrict__ w, T* __restrict__ y
   const Index within = pop(index, S::PER_IMAGE), group = pop(index, GROUPS);
   const auto strip = S::strip(index * S::PER_IMAGE + within);
   x += group * (INPUTS * ELEMENTS), w += group * (OUTPUTS * TERMS);
-  y += group * (OUTPUTS * POSITIONS) + result_offset(strip.first);
 
   constexpr Index RUN = 64;  // combs that are added in a row
   T totals[OUTPUTS][R] = {};
@@ -286,7 +291,7 @@ slide_strips(const T* __restrict__ x, const T* __restrict__ w, T* __restrict__ y
     UNROLLED (int i = 0; i < OUTPUTS * R; ++i) totals[i / R][i % R] += sums[i / R][i % R];
   }
   UNROLLED (int i = 0; i < OUTPUTS * R; ++i) {
-    if (i % R < strip.count) y[i / R * POSITIONS + i % R * S::POSITION_STEP] = totals[i / R][i % R];
+    if (i % R < strip.count) y[slid_offset(group * OUTPUTS + i / R, strip.first, i % R * S::POSITION_STEP)] = totals[i / R][i % R];
   }
 }
 
@@ -338,13 +343,12 @@ __global__ void __launch_bounds__(THREADS) mend(const T* __restrict__ x, const T
   if (!__syncthreads_or(suspect)) return;
   x += channel / OUTPUTS * (INPUTS * ELEMENTS);
   for (Index i = blockIdx.x % SHARES * THREADS + threadIdx.x; i < RESULTS; i += SHARES * THREADS) {
-    auto in_y = [&](Index row) { return channel * POSITIONS + result_offset(row); };
-    T& found = result[SLIDING ? in_y(i) : channel * TERMS + i];
+    T& found = result[SLIDING ? slid_offset(channel, i) : channel * TERMS + i];
     if (found == found) continue;
     double total = 0;
     _Pragma("unroll 1") for (Index j = 0; j < SUMMED && total == total; ++j) {
       const Place position = position_place(SLIDING ? i : j), term = term_place(SLIDING ? j : i);
-      if (is_inside(position, term)) total += x[position.offset + term.offset] * (SLIDING ? w[j] : other[in_y(j)]);
+      if (is_inside(position, term)) total += x[position.offset + term.offset] * (SLIDING ? w[j] : other[slid_offset(channel, j)]);
     }
     found = total;
   }

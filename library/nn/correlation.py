@@ -45,9 +45,18 @@ class Axis(NamedTuple):
         return (positions - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
     @property
+    def period(self) -> int:
+        """How far apart the taps are that meet one element."""
+        return self.stride // math.gcd(self.stride, self.dilation)
+
+    @property
     def high(self) -> int:
         """The zeros after the last element."""
         return self.reach(self.positions) - self.low - self.size
+
+    @property
+    def is_lopsided(self) -> bool:
+        return self.taps > _LOPSIDED * self.positions > 0
 
     @property
     def is_plain(self) -> bool:
@@ -162,7 +171,7 @@ def _zeros(like: Tensor, spec: Spec) -> Tensor:
 def slide(x: Tensor, w: Tensor, axes: Axes) -> Tensor:
     if not (x.size and w.size):
         return _zeros(x, _slide_spec(x.spec, w.spec, axes=axes))
-    if axes[-1].taps > _LOPSIDED * axes[-1].positions > 0:
+    if axes[-1].is_lopsided:
         swapped = tuple(axis.swapped() for axis in axes)
         return _leading(overlap_op(_leading(x, 2, 1, 0), _leading(w, 2, 0, 1), axes=swapped), 2, 0, 1)
     return slide_op(x, w, axes=axes)
@@ -171,7 +180,7 @@ def slide(x: Tensor, w: Tensor, axes: Axes) -> Tensor:
 def overlap(x: Tensor, y: Tensor, axes: Axes) -> Tensor:
     if not (x.size and y.size):
         return _zeros(x, _overlap_spec(x.spec, y.spec, axes=axes))
-    if axes[-1].taps > _LOPSIDED * axes[-1].positions:
+    if axes[-1].is_lopsided:
         swapped = tuple(axis.swapped() for axis in axes)
         return _leading(slide_op(_leading(x, 2, 1, 0), _leading(y, 1, 2, 0), axes=swapped), 1, 2, 0)
     return overlap_op(x, y, axes=axes)
@@ -192,7 +201,7 @@ def _lengthened(x: Tensor, axis: int, zeros: int) -> Tensor:
 class _Phases(NamedTuple):
     """Along one axis, the elements `q * stride + e`, for each `e` of `elements`.
 
-    Each meets only every `stride`-th tap, from its own one of `taps`, so it is a `slide` with no stride.
+    Each meets only every `period`-th tap, from its own one of `taps`, so it is a `slide` with no stride.
     These phases all have the same one, `back`, and so can share it as further channels.
     """
 
@@ -204,30 +213,45 @@ class _Phases(NamedTuple):
 def _phases(axis: Axis) -> list[_Phases]:
     size, taps, positions, stride, dilation, low = axis
 
-    def back(element: int) -> Axis:
-        shift, first = divmod(element + low, stride)
-        count = len(range(first, taps, stride))
-        return Axis(positions, count, -(-size // stride), 1, dilation, (count - 1) * dilation - shift)
+    firsts = {(tap * dilation - low) % stride: tap for tap in range(min(axis.period, taps))}  # by element
+    gap = dilation * axis.period // stride
 
-    found = []
-    for (each, _), group in itertools.groupby(range(stride), lambda e: (back(e), (e + low) // stride)):
-        elements = list(group)
-        first = (elements[0] + low) % stride
-        found.append(_Phases(slice(elements[0], elements[-1] + 1), slice(first, first + len(elements)), each))
-    return [phases for phases in found if phases.back.taps]
+    def kind(element: int) -> tuple[Axis, int]:
+        first = firsts[element]
+        shift, count = (element + low - first * dilation) // stride, len(range(first, taps, axis.period))
+        return Axis(positions, count, -(-size // stride), 1, gap, (count - 1) * gap - shift), first - element
+
+    found: list[_Phases] = []
+    for element in sorted(firsts):
+        start = element
+        if found and found[-1].elements.stop == element and kind(element - 1) == kind(element):
+            start = found.pop().elements.start
+        found.append(
+            _Phases(slice(start, element + 1), slice(firsts[start], firsts[element] + 1), kind(element)[0])
+        )
+    return found
+
+
+# (x, y, w, axes, phases): `x`, whose axes are a step and a phase for each of `axes`, with `slide(y, w)` at
+# those ranges of phases, which are the last digits of its channels. CUDA writes there without a copy.
+interleave_op = family.add(Primitive("nn.interleave", dtypes=DTYPES))
+interleave_op.def_infer(lambda x, y, w, *, axes, phases: x)
+
+
+@interleave_op.def_decomposition
+def interleaved(x: Tensor, y: Tensor, w: Tensor, *, axes: Axes, phases: tuple[Shape, ...]) -> Tensor:
+    widths, rank = [stop - start for start, stop in phases], len(axes)
+    part = slide(y, w, axes).reshape((*x.shape[:3], *widths, *x.shape[3::2]))
+    part = pb.moveaxis(part, range(3, 3 + rank), range(4, 4 + 2 * rank, 2))
+    places = (..., *(s for ends in phases for s in (slice(None), slice(*ends))))
+    return part if part.shape == x.shape else x.at[places].set(part)
 
 
 def spread(y: Tensor, w: Tensor, axes: Axes) -> Tensor:
     """The transpose of `slide` in `x`: slides over `y` with the taps reversed, interleaved."""
-    for i, axis in enumerate(axes):
-        if axis.stride > 1 and axis.dilation > 1:  # zeros between the positions undo the stride
-            y = _merged(_lengthened(pb.expand_dims(y, 4 + i), 4 + i, axis.stride - 1), 3 + i)
-            return spread(
-                y, w, (*axes[:i], axis._replace(positions=y.shape[3 + i], stride=1), *axes[i + 1 :])
-            )
     front, rank = (*y.shape[:2], w.shape[2]), len(axes)
     for i, axis in reversed(list(enumerate(axes, 3))):  # each axis becomes a step and a phase
-        w = _split(_lengthened(w, i, -axis.taps % axis.stride), i, -(-axis.taps // axis.stride), axis.stride)
+        w = _split(_lengthened(w, i, -axis.taps % axis.period), i, -(-axis.taps // axis.period), axis.period)
     steps = [-(-axis.size // axis.stride) for axis in axes]
     x = pb.zeros_like(y, shape=(*front, *(n for q, axis in zip(steps, axes) for n in (q, axis.stride))))
     step_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)
@@ -236,10 +260,9 @@ def spread(y: Tensor, w: Tensor, axes: Axes) -> Tensor:
         widths, counts = [chosen.shape[i] for i in phase_axes], [chosen.shape[i] for i in step_axes]
         chosen = chosen.transpose((0, 2, *phase_axes, 1, *step_axes))
         chosen = chosen.reshape((front[1], front[2] * math.prod(widths), y.shape[2], *counts))
-        part = slide(y, chosen, tuple(each.back for each in group)).reshape((*front, *widths, *steps))
-        part = pb.moveaxis(part, range(3, 3 + rank), phase_axes)
-        places = (..., *(s for each in group for s in (slice(None), each.elements)))
-        x = part if part.shape == x.shape else x.at[places].set(part)
+        phases = tuple((each.elements.start, each.elements.stop) for each in group)
+        place = interleave_op if y.size and w.size and math.prod(x.shape[4::2]) > 1 else interleaved
+        x = place(x, y, chosen, axes=tuple(each.back for each in group), phases=phases)
     x = x.reshape((*front, *(q * axis.stride for q, axis in zip(steps, axes))))
     return x[(..., *(slice(axis.size) for axis in axes))]
 
@@ -277,6 +300,8 @@ overlap_op.def_batch(
     _batching(overlap_op, {(True, False): (2, 0, 2), (False, True): (0, 2, 1), (True, True): (1, 1, 0)})
 )
 
+family.decompose(interleave_op, BackendKind.CUDA, lazy("pullback.nn.correlation_cuda:interleave_by_copy"))
+family.implement(interleave_op, BackendKind.CUDA, lazy("pullback.nn.correlation_cuda:plan_interleave"))
 for _op, _name in (slide_op, "slide"), (overlap_op, "overlap"):
     family.implement(_op, BackendKind.CPU, lazy(f"pullback.nn.correlation_plans:plan_{_name}"))
     family.native(_op, lazy(f"pullback.nn.correlation_cpu:{_name}_routine"))

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import pullback as pb
+from pullback import Tensor
 from pullback.extend import DType, Spec, is_float
 from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source, scratch_layout
-from pullback.nn.correlation import Axes, Axis, Geometry
+from pullback.nn.correlation import Axes, Axis, Geometry, interleaved
 
 _KERNELS = cuda_source(__file__, "correlation.cu")
 _THREADS = 128
 _FEW_OUTPUTS = 8  # with fewer, most of a tile would be empty
 _FULL_DEVICE = 512  # blocks that run at once on a large GPU
 _LEAST_STEPS = 8  # of a part of a sum, to repay the writing of its tile
+_FEW_PARTS = 3  # a sum that would be split into no more has a block for each multiprocessor already
 _STAGE_BYTES = 22 * 1024  # two stages must fit the 48 KiB of static shared memory
 # Partial sums may take a sixteenth of the operands' memory, or a MiB; but each turn at a slot takes time.
 _SPARE_SHARE, _SPARE_ELEMENTS, _MOST_TURNS = 16, 1 << 18, 8
@@ -25,7 +28,35 @@ def _ceil_div(size: int, part: int) -> int:
     return -(-size // part)
 
 
-def _source(shape: Geometry, dtype: DType, parts: int) -> str:
+class _Places(NamedTuple):
+    """Where results go among `size` elements: the base and the stride of each digit of a row or a channel."""
+
+    size: int = 0
+    origin: int = 0
+    row: Sequence[tuple[int, int]] = ()
+    channel: Sequence[tuple[int, int]] = ()
+
+    @classmethod
+    def within(cls, x: Spec, phases: Sequence[tuple[int, int]]) -> _Places:
+        strides = [math.prod(x.shape[i + 1 :]) for i in range(x.ndim)]
+        rows = [(x.shape[i], strides[i]) for i in (0, *range(3, x.ndim, 2))]
+        within = [(stop - start, stride) for (start, stop), stride in zip(phases, strides[4::2])]
+        origin = sum(start * stride for (start, _), stride in zip(phases, strides[4::2]))
+        return cls(x.size, origin, rows, [(x.shape[1] * x.shape[2], strides[2]), *within])
+
+    def definitions(self) -> Iterator[str]:
+        yield f"constexpr bool INTERLEAVED = {str(self.size > 0).lower()};"
+        for name, digits, origin in ("row", self.row, self.origin), ("channel", self.channel, 0):
+            steps = "".join(
+                f"sum += i % {base} * {stride}, i /= {base}; " for base, stride in reversed(digits)
+            )
+            yield f"Index {name}_offset(Unsigned i) {{ Index sum = {origin}; {steps}return sum; }}"
+
+
+_DENSE = _Places()
+
+
+def _source(shape: Geometry, dtype: DType, parts: int, places: _Places) -> str:
     """The kernels, after the constants that they need."""
     padded = math.prod(max(axis.size, axis.reach(axis.positions)) + abs(axis.low) for axis in shape.axes)
     images = shape.batch * shape.groups
@@ -33,6 +64,7 @@ def _source(shape: Geometry, dtype: DType, parts: int) -> str:
         images * shape.inputs * padded,
         parts * images * shape.outputs * shape.positions,
         parts * shape.weights,
+        places.size,
     )
     index = "int" if max(sizes) < 2**30 else "long long"  # an unused place may lie well past the end
     lines = [
@@ -45,7 +77,7 @@ def _source(shape: Geometry, dtype: DType, parts: int) -> str:
     for name, values in columns.items():
         choices = "".join(f"a == {a} ? {value} : " for a, value in enumerate(values))
         lines.append(f"constexpr Index {name}(int a) {{ return {choices}1; }}")
-    return "\n".join([*lines, _KERNELS])
+    return "\n".join([*lines, *places.definitions(), _KERNELS])
 
 
 class _Choice(NamedTuple):
@@ -64,8 +96,8 @@ class _Choice(NamedTuple):
     def stored(self) -> int:
         return self.slots or self.parts
 
-    def launches(self, shape: Geometry, dtype: DType) -> list[Launch]:
-        source, warps = _source(shape, dtype, self.parts), max(1, min(self.stored // 8, 16))
+    def launches(self, shape: Geometry, dtype: DType, places: _Places = _DENSE) -> list[Launch]:
+        source, warps = _source(shape, dtype, self.parts, places), max(1, min(self.stored // 8, 16))
         first = Launch(
             source, self.name, self.blocks * self.parts, _THREADS, (...,) * (4 if self.slots else 3)
         )
@@ -113,7 +145,7 @@ def _strips(shape: Geometry) -> _Strips:
     return _Strips(at, positions, taps, strips, combs)
 
 
-def _for_slide(shape: Geometry, dtype: DType) -> _Choice:
+def _for_slide(shape: Geometry, dtype: DType, may_split: bool = True) -> _Choice:
     rows, terms = shape.batch * shape.positions, shape.inputs * shape.taps
     size = rows * shape.groups * shape.outputs
     if shape.outputs < _FEW_OUTPUTS:
@@ -123,7 +155,7 @@ def _for_slide(shape: Geometry, dtype: DType) -> _Choice:
     whole = shape.taps * max(1, 9 // shape.taps) if shape.taps > 1 else 8  # whole channels in each step
     depth = whole if whole * (_THREADS + columns + 8) * dtype.itemsize <= _STAGE_BYTES else 8
     blocks = _ceil_div(rows, _THREADS) * _ceil_div(shape.outputs, columns) * shape.groups
-    parts = _parts(blocks, _ceil_div(terms, depth))
+    parts = _parts(blocks, _ceil_div(terms, depth)) if may_split else 1
     return _Choice(f"slide_tiles<{columns}, {depth}, {parts}>", blocks, parts, size)
 
 
@@ -145,7 +177,7 @@ def _for_overlap(shape: Geometry) -> _Choice:
     )
 
 
-def _mending(shape: Geometry, dtype: DType, sliding: bool) -> list[Launch]:
+def _mending(shape: Geometry, dtype: DType, sliding: bool, places: _Places = _DENSE) -> list[Launch]:
     """The launch that sums again what an overhanging tap made NaN, if one can."""
     if not (is_float(dtype) and shape.mending(sliding)):
         return []
@@ -154,7 +186,7 @@ def _mending(shape: Geometry, dtype: DType, sliding: bool) -> list[Launch]:
         _ceil_div(_FULL_DEVICE // 4, channels) if sliding else 1
     )  # few, since nearly always they end at once
     name = f"mend<{str(sliding).lower()}, {shares}>"
-    return [Launch(_source(shape, dtype, 1), name, channels * shares, _THREADS, (..., ..., ...))]
+    return [Launch(_source(shape, dtype, 1, places), name, channels * shares, _THREADS, (..., ..., ...))]
 
 
 _SAMPLES = [
@@ -177,10 +209,10 @@ def launches(shape: Geometry, dtype: DType) -> list[Launch]:
     )
 
 
-def _step(engine: CudaEngine, shape: Geometry, dtype: DType, sliding: bool) -> Step:
-    choice = _for_slide(shape, dtype) if sliding else _for_overlap(shape)
-    first, *adding = map(engine.bind, choice.launches(shape, dtype))
-    mending = [engine.bind(launch) for launch in _mending(shape, dtype, sliding)]
+def _step(engine: CudaEngine, shape: Geometry, dtype: DType, sliding: bool, places: _Places = _DENSE) -> Step:
+    choice = _for_slide(shape, dtype, places is _DENSE) if sliding else _for_overlap(shape)
+    first, *adding = map(engine.bind, choice.launches(shape, dtype, places))
+    mending = [engine.bind(launch) for launch in _mending(shape, dtype, sliding, places)]
     turn_bytes = 4 * (1 + choice.blocks * choice.stored) if choice.stored < choice.parts else 0
     (_, turns), total = scratch_layout(choice.stored * choice.size * dtype.itemsize * len(adding), turn_bytes)
 
@@ -201,3 +233,23 @@ def plan_slide(engine: CudaEngine, x: Spec, w: Spec, *, axes: Axes) -> Step:
 
 def plan_overlap(engine: CudaEngine, x: Spec, y: Spec, *, axes: Axes) -> Step:
     return _step(engine, Geometry.of(x, y.shape[2], axes), x.dtype, False)
+
+
+def interleave_by_copy(x: Tensor, y: Tensor, w: Tensor, *, axes: Axes, phases: Any) -> Any:
+    """For what one kernel of `slide`, with its sums whole, would do slowly."""
+    is_split = _for_slide(Geometry.of(y.spec, w.shape[1], axes), x.dtype).parts > _FEW_PARTS
+    return (
+        interleaved(x, y, w, axes=axes, phases=phases) if is_split or axes[-1].is_lopsided else NotImplemented
+    )
+
+
+def plan_interleave(
+    engine: CudaEngine, x: Spec, y: Spec, w: Spec, *, axes: Axes, phases: Sequence[tuple[int, int]]
+) -> Step:
+    slide = _step(engine, Geometry.of(y, w.shape[1], axes), x.dtype, True, _Places.within(x, phases))
+
+    def run(x_at: int, y_at: int, w_at: int, result: int, scratch: int) -> None:
+        engine.copy(result, x_at, x.nbytes)
+        slide.run(y_at, w_at, result, scratch)
+
+    return slide._replace(run=run, overwrites=0)

@@ -87,6 +87,12 @@ def check(x_shape, w_shape, dtype, device, **options):
         ((1, 1, 150, 130), (1, 1, 19, 15), "float32", {"padding": 9}),
         ((1, 1, 9000), (1, 1, 1100), "float64", {"padding": 30}),
         ((1, 2, 2000), (3, 2, 3), "float32", {"stride": 70, "dilation": 400}),
+        (
+            (2, 20, 31, 40),
+            (6, 10, 3, 5),
+            "float32",
+            {"padding": 2, "stride": (2, 6), "dilation": (1, 4), "groups": 2},
+        ),
         ((5, 32, 9, 10), (48, 16, 1, 1), "float32", {"groups": 2}),
         ((2, 3, 32, 32), (8, 3, 8, 8), "float32", {"stride": 8}),
         ((2, 2, 9, 8, 11), (3, 2, 3, 2, 3), "float32", {"padding": 1, "dilation": (1, 3, 2)}),
@@ -160,10 +166,13 @@ def test_a_nan_reaches_only_what_it_touches(outputs, device):
 
 
 @pytest.mark.parametrize("bad", [np.inf, np.nan])
-@pytest.mark.parametrize(("outputs", "side"), [(2, 5), (2, 40), (18, 40)])
-def test_a_tap_that_overhangs_takes_no_part(outputs, side, bad, device):
+@pytest.mark.parametrize(("outputs", "side", "dilation"), [(2, 5, 1), (2, 7, 3), (2, 40, 2), (18, 40, 1)])
+def test_a_tap_that_overhangs_takes_no_part(outputs, side, dilation, bad, device):
     """The reference has a huge number for the bad one, which a zero does cancel."""
-    rng, options = np.random.default_rng(0), {"padding": 1, "groups": 2, "stride": (1, 2)}
+    rng, options = (
+        np.random.default_rng(0),
+        {"padding": dilation, "dilation": dilation, "groups": 2, "stride": (1, 2)},
+    )
     shapes = (2, 4, side, side), (outputs, 2, 3, 3), (2, outputs, side, (side + 1) // 2)
     x, w, ct = (rng.integers(1, 4, shape).astype(float) for shape in shapes)
     w[-1, 1, 0, 0] = ct[1, 0, -1, 0] = 1e100

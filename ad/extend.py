@@ -35,10 +35,12 @@ from pullback.core.eager import is_eager
 from pullback.core.engine import BackendKind
 from pullback.core.failure import Failure
 from pullback.core.primitive import MultiPrimitive, Primitive, Unbatched
+from pullback.core.program import Equation, Literal
 from pullback.core.progress import Progress
 from pullback.core.registry import Family, lazy, register, registry
 from pullback.core.spec import Spec, broadcast_shapes
 from pullback.core.staging import is_staging
+from pullback.ops import named as ops
 from pullback.ops.contract import contract
 from pullback.ops.elementwise import add_tangents, elementwise
 from pullback.ops.guard import guard
@@ -52,6 +54,7 @@ from pullback.transforms.implicit.outcomes import guard_iteration
 from pullback.transforms.implicit.vectors import ravel_real
 from pullback.transforms.masks import merge, partition
 from pullback.transforms.programs import batch_program, jvp_program, transpose_program, vjp_program
+from pullback.transforms.reverse import vjp_flat
 from pullback.transforms.slices import sum_slices
 from pullback.transforms.slicing import Slicing
 
@@ -98,6 +101,10 @@ __all__ = [
     "elementwise",
     "following",
     "fusing",
+    "Equation",
+    "Literal",
+    "ops",
+    "vjp_flat",
     "gmres_cycle",
     "guard",
     "guard_iteration",

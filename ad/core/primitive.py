@@ -85,7 +85,7 @@ class Op(Generic[R]):
         trace, newest, formed = state.trace, None, None
         try:
             for operand in operands:
-                if operand._trace.level >= trace.level:
+                if operand._trace.level > trace.level:
                     trace, newest = operand._trace, operand
                 formed = formed or operand.form
         except AttributeError:

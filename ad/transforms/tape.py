@@ -221,7 +221,7 @@ class Tape(boundary.Transform):
         return state.trace is EAGER and not idle and not _diversions.open
 
     def process(self, op: AnyOp, operands: Sequence[Any], params: Params) -> Any:
-        if state.trace is not EAGER and not (op.multiple or _diversions.open) and op.is_mergeable(params):
+        if state.trace.level and not (op.multiple or _diversions.open) and op.is_mergeable(params):
             return self._once(op, operands, params)
         key: list[Hashable] = [op, params_key(params) if params else None, state.engine]
         primals, parents = [], []

@@ -23,38 +23,10 @@ from pullback.gpu.engine import CudaEngine
 from pullback.gpu.groups import lanes
 from pullback.gpu.groups.launches import copy_launch, product_launch
 from pullback.gpu.groups.merging import Row, as_row, batches, merged, stand_in
+from pullback.gpu.groups.recording import Recorder
 from pullback.gpu.kernels.launch import Launch
 from pullback.gpu.step import Step, scratch_layout
 from pullback.ops.contract import contract_op
-
-
-class Recorder:
-    """Stands for an engine in a plan. Running the step then only lists its launches."""
-
-    def __init__(self, engine: CudaEngine) -> None:
-        self._engine = engine
-        self.launches: list[Launch] = []
-        self.only_launches = True
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
-
-    def bind(self, launch: Launch, ignored: int = 0) -> Callable[..., None]:
-        def record(*args: object) -> None:
-            given = iter(args)
-            self.launches.append(
-                launch._replace(args=tuple(next(given) if a is ... else a for a in launch.args))
-            )
-
-        return record
-
-    def kernel_step(self, launch: Launch, label: str | None = None) -> Step:
-        return Step(self.bind(launch), label or launch.name, concurrent=True)
-
-    def copy(self, *_: int) -> None:
-        self.only_launches = False
-
-    fill = copy
 
 
 def _planned(engine: CudaEngine, equation: Equation) -> Step:
@@ -118,13 +90,11 @@ class Layout:
         recorder = Recorder(engine)
         step = _planned(cast(CudaEngine, recorder), equation)
         (_, self.scratches[outputs[0]]), self.scratch = scratch_layout(self.scratch, step.scratch)
-        arguments = self.arguments(equation)
-        if not (step.concurrent and step.capturable):
-            return (self.alone if op is contract_op else self.library).append(equation)
-        step.run(*arguments(stand_in))
-        if recorder.only_launches and recorder.launches and op is not contract_op:
-            return self.jobs.append(Job(recorder.launches, equation))
-        self.alone.append(equation)
+        launches = recorder.launches(step, self.arguments(equation)(stand_in))
+        if launches and op is not contract_op:  # a product with a launch of its own has work enough
+            self.jobs.append(Job(launches, equation))
+        else:
+            (self.alone if step.concurrent or op is contract_op else self.library).append(equation)
 
 
 def _merged_step(engine: CudaEngine, jobs: Sequence[Sequence[Row]], label: str) -> Step:

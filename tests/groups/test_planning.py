@@ -16,6 +16,7 @@ from pullback.gpu import Launch, catalogue
 from pullback.gpu.groups import launches  # noqa: F401  (it adds to the catalogue)
 from pullback.gpu.groups.lanes import MAX_LANES, shared_out
 from pullback.gpu.groups.merging import MAX_ADDRESSES, as_row, batches, merged, stand_in
+from pullback.gpu.groups.recording import Recorder
 from pullback.gpu.groups.steps import Layout
 from pullback.gpu.target import TARGET
 
@@ -185,3 +186,17 @@ def test_merged_kernels_compile(name):
     for batch in batches(jobs):
         for rows in zip(*(jobs[number] for number in batch)):
             merged(rows).launch.check()
+
+
+def test_a_step_that_may_do_more_than_launch_is_not_listed():
+    def listed(plan):
+        recorder = Recorder(SimpleNamespace(stream=1, fill=pytest.fail, multiprocessors=7))
+        return recorder.launches(plan(recorder), [11, 12, 0])
+
+    def launching(engine):
+        return engine.kernel_step(Launch("", "kernel", engine.multiprocessors, 32, (..., 5, ...)))
+
+    assert listed(launching) == [Launch("", "kernel", 7, 32, (11, 5, 12))]
+    assert not listed(lambda engine: launching(engine)._replace(concurrent=False, run=pytest.fail))
+    assert not listed(lambda engine: launching(engine)._replace(run=lambda *_: engine.fill("it ran")))
+    assert not listed(lambda engine: engine.stream and launching(engine)._replace(run=pytest.fail))

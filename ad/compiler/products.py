@@ -14,12 +14,12 @@ from pullback.compiler.splicing import spliced, staged
 from pullback.compiler.target import Target
 from pullback.core.dtypes import Array, int64, is_inexact
 from pullback.core.program import Atom, Equation, Program, Var
-from pullback.core.spec import Spec, dense_strides
+from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.ops import assemble, scalar, views
 from pullback.ops.contract import contract_op, multiplied_and_summed
 from pullback.ops.elementwise import Elementwise
-from pullback.ops.gemm import by_role, strided_axes
+from pullback.ops.gemm import by_role, offsets, strided_axes
 from pullback.ops.gram import ALONG_COLUMNS, ALONG_ROWS, gram_product
 
 _MAX_BETWEEN = 64  # elementwise ops between two products that may share a kernel
@@ -92,7 +92,8 @@ class _Products:
         (first, along), (rows, width) = found, down.shape
         row_bytes = width * down.matrix.spec.dtype.itemsize
         # The fuser holds a column's sum in two parts.
-        if 2 * row_bytes <= self.target.max_held_bytes and self.target.suits_rows(rows, width, False):
+        fits = 2 * row_bytes <= self.target.max_held_bytes and self.target.suits_rows(rows, width, False)
+        if fits and rows * width >= self.target.min_fused_matrix:
             for equation, product in (first, along), (second, down):
                 self.replace(equation, functools.partial(_matvec, product), product[:2])
         elif row_bytes <= self.target.max_gram_bytes and not (along.conj_vector or down.conj_vector):
@@ -178,9 +179,9 @@ def _matvec(product: _Matvec, matrix: Tensor, vector: Tensor) -> Tensor:
 
 def _places(outer: Equation, operand: int) -> Array:
     """For each element of a row of an outer product, where its factor is in that row of one operand."""
-    labels, shape = outer.params["labels"], outer.outputs[0].spec.shape
-    strides = dict(zip(labels[operand], dense_strides(outer.inputs[operand].spec.shape)))
-    return np.tensordot([strides.get(label, 0) for label in labels[2][1:]], np.indices(shape[1:]), 1).ravel()
+    labels, sizes = outer.params["labels"], _sizes(outer)
+    axes = strided_axes([term[1:] for term in labels], sizes)
+    return offsets(sorted(axes, key=lambda axis: axis.strides[2]), operand)
 
 
 def _looked_up(rows: int, first: Tensor, second: Tensor, *factors: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from pullback.extend import DType, real_of
 from pullback.gpu import Launch, catalogue, data_type
 from pullback.linalg import primitives
+from pullback.linalg.cuda import tridiagonal
 from pullback.linalg.cuda.blas import LOWER, multiply
 from pullback.linalg.cuda.builder import StepBuilder, planner
 from pullback.linalg.cuda.checks import check_eigenpairs, check_trace, check_unitary
@@ -54,7 +55,11 @@ def plan_eigh(builder: StepBuilder, a: Matrices, w: Matrices, *rest: Matrices, v
 
     with normalized(builder, a, Part.HERMITIAN, w, info) as work:
         whole = by_columns(builder, work, Part.MIRRORED)
-        _syev(builder, work, w, info, vectors)
+        if tridiagonal.suits(builder, work):
+            builder.clear(info.address, info.nbytes)
+            tridiagonal.eigh(builder, work, w.address, work[:, : v.columns])
+        else:
+            _syev(builder, work, w, info, vectors)
         if vectors:
             multiply(builder, whole, work, v.T)
             builder.launch(check_eigenpairs(v.T, work, w.address, info.address))

@@ -23,7 +23,7 @@ import numpy as np
 
 from pullback.extend import real_of
 from pullback.gpu import Launch, catalogue, data_type
-from pullback.linalg.cuda import cholesky, householder
+from pullback.linalg.cuda import cholesky, householder, tridiagonal
 from pullback.linalg.cuda.blas import multiply
 from pullback.linalg.cuda.builder import StepBuilder
 from pullback.linalg.cuda.checks import check_unitary
@@ -101,6 +101,7 @@ class _Solver:
         self._found = builder.reserve(_FINDINGS.itemsize)
         self._begin = stage(self._write_begin, a, Location(1))
         self._syevd = stage(self._write_syevd, *map(Location, range(4)))
+        self._own_eigh = stage(self._write_own_eigh) if tridiagonal.suits(builder, self._turn) else None
         self._windows = [stage(self._write_windows, start) for start in (0, _WINDOW // 2)]
         self._extract = stage(StepBuilder.launch, extract(self._gram, self._stack, u, Location(0), vh))
         self._complete, self._complete_few = (stage(self._write_complete, u, k) for k in (n, min(n, _WINDOW)))
@@ -162,7 +163,10 @@ class _Solver:
     def _diagonalize(self, start: int, info: int, scratch: int) -> bool:
         """Turns the columns from `start` on by their eigenvectors, unless those are not to be had."""
         corner = scratch + int(self._turn[start:, start:].address)
-        self._syevd(start, self._n - start, corner, info, scratch)
+        if self._own_eigh and not start:
+            self._own_eigh(scratch)
+        else:
+            self._syevd(start, self._n - start, corner, info, scratch)
         self._check(info, scratch)
         if self._engine.read(info, np.int32)[0]:
             return False
@@ -219,6 +223,10 @@ class _Solver:
         space = workspaces(stage, solver.routine("xsyevd_buffer_size"), *problem(n, 0))
         stage.launch(isolate(self._gram, self._turn, start))
         stage.call("cusolver syevd", solver.routine("xsyevd"), *problem(size, corner), *space, info)
+
+    def _write_own_eigh(self, stage: StepBuilder) -> None:
+        stage.launch(isolate(self._gram, self._turn, 0))
+        tridiagonal.eigh(stage, self._turn, self._values.address, self._turn)
 
     def _write_windows(self, stage: StepBuilder, start: int) -> None:
         set_identity(stage, self._turn)

@@ -44,6 +44,11 @@ def tile_of(a: Matrices) -> tuple[int, int]:
     return side, side * (side + 1) * a.dtype.itemsize
 
 
+def room(shared_memory: int) -> int:
+    """The dynamic shared memory that a block has beside its kernel's own shared variables."""
+    return shared_memory - 4096
+
+
 def fits(launch: Launch, shared_memory: int) -> bool:
-    """Whether a block of a device has room for the launch, and for its kernel's own shared variables."""
-    return launch.shared + 4096 <= shared_memory
+    """Whether a block of a device has room for the launch."""
+    return launch.shared <= room(shared_memory)

@@ -36,6 +36,7 @@ from pullback.cpu.assembler import ERROR, WARNING
 from pullback.cpu.ir import Builder, Pointer, Value, Variable
 from pullback.cpu.machine import processor
 from pullback.cpu.nest import STRIDED, Extents, Nest, is_costly
+from pullback.cpu.quick import quick_form
 from pullback.cpu.walks import share, walk
 from pullback.errors import ArgumentError
 from pullback.ops.cumulative import widened
@@ -278,7 +279,7 @@ class _Kernel:
     def _guard(self, slot: int, poisons: bool, at: _Point, x: Value, bad: Value, detail: Value) -> Value:
         b = self.b
         live = bad & b.leading(at.lanes, at.live)
-        with b.when(live.any()):
+        with b.when(live.any(), rare=True):
             record = self.arguments[BUFFERS + len(self.buffers) + slot].pointer(int64)
             record.atomic("min", 0)
             (record + 1).atomic("min", live.select(detail, np.iinfo(int64).max).fold(functions.minimum))
@@ -412,8 +413,8 @@ class _Main(_Kernel):
             if self.nest.prefetches and longest:
                 self._prefetch(at)
             values = known | {n: (self.kept[n] + place).load(lanes) for n in current.reused}
+            self._compute_all(current, values, at)
             for number in current.computed:
-                values[number] = self.compute(number, values, at)
                 if number in self.kept:
                     (self.kept[number] + place).store(values[number].spread(lanes))
             for number, reducer, total in running:
@@ -426,6 +427,27 @@ class _Main(_Kernel):
             result = total.value if self.nest.across else total.value.fold(_COMBINE[nodes[number].detail])
             results[number] = result.astype(nodes[number].dtype)
         return results
+
+    def _compute_all(self, current: Pass, values: dict[int, Value], at: _Point) -> None:
+        """With plain products if there is a quick form, and then again with care if a NaN came of them."""
+        b, nodes = self.b, self.region.nodes
+        quick = quick_form(nodes, current, self.kept)
+        for number in current.computed:
+            if quick and number in quick.plain:
+                values[number] = quick.plain[number](*(values[arg] for arg in nodes[number].args))
+            else:
+                values[number] = self.compute(number, values, at)
+        if not quick:
+            return
+        doubt = functools.reduce(operator.add, (values[n].astype(nodes[quick.telling[0]].dtype) for n in quick.telling))
+        results = {number: b.variable(values[number]) for number in quick.results}
+        with b.when(((doubt != doubt) & b.leading(at.lanes, at.live)).any(), rare=True):
+            careful = dict(values)
+            for number in quick.again:
+                careful[number] = self.compute(number, careful, at)
+            for number, result in results.items():
+                result.value = careful[number]
+        values |= {number: result.value for number, result in results.items()}
 
     def _prefetch(self, at: _Point) -> None:
         """Fetch the next row during the longest pass over this one, which leaves memory idle."""

@@ -54,9 +54,11 @@ def minimum(a: Value, b: Operand) -> Value:
 
 def _zero_for_nan(y: Value, zero: Callable[[], Value]) -> Value:
     """`y`, with 0 where it is NaN and `zero()` holds. An untaken branch costs less than that test."""
+    if y.builder.rare:  # where a branch would only take longer to compile
+        return where((y != y) & zero(), 0, y)
     result = y.builder.variable(y)
-    with y.builder.when((y != y).any()):
-        result.value = where((y != y) & zero(), 0, y)
+    with y.builder.when((y != y).any(), rare=True):
+        result.value = _zero_for_nan(y, zero)
     return result.value
 
 
@@ -83,7 +85,7 @@ def libm(name: str, *operands: Value) -> Value:
 def _or_libm(fast: Value, hard: Value, name: str, *operands: Value) -> Value:
     """`fast`, except in the rare lanes that are `hard`."""
     result = fast.builder.variable(fast)
-    with fast.builder.when(hard.any()):
+    with fast.builder.when(hard.any(), rare=True):
         result.value = where(hard, libm(name, *operands), fast)
     return result.value
 

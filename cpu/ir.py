@@ -273,6 +273,7 @@ class Builder:
         self.name = name
         self.parameters = [Value(self, int64, 1, f"%p{i}") for i in range(arity)]
         self.declarations: dict[str, str] = {}
+        self.rare = False  # whether what is being written seldom runs
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self._known: dict[str, Value] = {}
@@ -363,12 +364,15 @@ class Builder:
         self.line(f"br label %{then}\n{after}:")
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        """A block that runs if a scalar condition holds."""
-        body, after = self._fresh(), self._fresh()
-        self.line(f"br {condition}, label %{body}, label %{after}\n{body}:")
+    def when(self, condition: Value, *, rare: bool = False) -> Iterator[None]:
+        """A block that runs if a scalar condition holds. If that is `rare`, the rest gets the registers."""
+        body, after, was_rare = self._fresh(), self._fresh(), self.rare
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' * rare
+        self.line(f"br {condition}, label %{body}, label %{after}{weights}\n{body}:")
+        self.rare |= rare
         with self._block(after, after):
             yield
+        self.rare = was_rare
 
     @contextmanager
     def repeat(self) -> Iterator[Callable[[Value], None]]:

@@ -26,7 +26,7 @@ _CHEAP = {scalar.add, scalar.subtract, scalar.multiply, scalar.negative, scalar.
 _CHEAP |= {scalar.maximum, scalar.minimum, scalar.where, scalar.cast, scalar.bitcast}
 _CHEAP |= {scalar.equal, scalar.not_equal, scalar.less, scalar.less_equal}
 _CHEAP |= {scalar.bitwise_and, scalar.bitwise_or, scalar.bitwise_xor, scalar.bitwise_invert}
-_SERIES = {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "atan2"}
+_SERIES = {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "atan2", "special.erf", "special.erfc"}
 _SERIES |= {a + name + h for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")}
 _MAX_OUTER_BLOCKS = 256  # that keep partial sums of the columns
 _FEW_ROWS = 32
@@ -87,10 +87,15 @@ def is_costly(node: Node) -> bool:
     return node.kind == "lookup" or (node.kind == "map" and node.detail[0] not in _CHEAP)
 
 
+def is_series(node: Node) -> bool:
+    """Whether it takes some tens of instructions."""
+    return node.kind == "map" and node.detail[0].name in _SERIES
+
+
 def _is_a_chain(nodes: Sequence[Node]) -> bool:
     """Whether so many instructions wait for each other that the processor has room for a second vector."""
     costly = [node for node in nodes if is_costly(node) and not node.per_row]
-    return len(costly) >= 4 or any(node.kind == "map" and node.detail[0].name in _SERIES for node in costly)
+    return len(costly) >= 4 or any(map(is_series, costly))
 
 
 @contextmanager

@@ -18,11 +18,21 @@ from pullback.core.dtypes import DType, bool_
 from pullback.ops import scalar
 from pullback.ops.elementwise import Elementwise
 
-_PLAIN = {scalar.zmul: scalar.multiply, scalar.zdiv: scalar.divide}
-_KEEPS_NAN = {scalar.add, scalar.subtract, scalar.multiply, scalar.negative, *_PLAIN}
+PLAIN = {scalar.zmul: scalar.multiply, scalar.zdiv: scalar.divide}
+_KEEPS_NAN = {scalar.add, scalar.subtract, scalar.multiply, scalar.negative, *PLAIN}
 _LEAST = 4  # such products in a stretch, from which one test costs less than theirs
 _SHARED = 1.5  # products for each test that is left
 _SPARSE = 12  # nodes for each of them, past which their tests are not worth compiling a stretch twice
+
+
+def telling(nodes: Sequence[Node], stretch: Sequence[int]) -> list[int]:
+    """Few of these maps, of which one is NaN if any plain product is."""
+    last: dict[int, bool] = {}
+    for number in stretch:
+        op, sources = nodes[number].detail[0], [arg for arg in nodes[number].args if arg in last]
+        if op in PLAIN or (sources and op in _KEEPS_NAN):
+            last |= dict.fromkeys(sources, False) | {number: True}
+    return [number for number, is_last in last.items() if is_last]
 
 
 class _Splitter:
@@ -37,7 +47,7 @@ class _Splitter:
         for statement in block:
             reads = not stretch.keys().isdisjoint(nodes_read(statement, self.nodes))
             if isinstance(statement, int) and (node := self.nodes[statement]).kind == "map":
-                if reads or node.detail[0] in _PLAIN:
+                if reads or node.detail[0] in PLAIN:
                     stretch[statement] = None
                     continue
             elif reads or blocks(statement):
@@ -58,33 +68,21 @@ class _Splitter:
         copies: dict[int, int] = {}
         for number in stretch:
             node = self.nodes[number]
-            args, op = tuple(copies.get(arg, arg) for arg in node.args), _PLAIN.get(node.detail[0])
+            args, op = tuple(copies.get(arg, arg) for arg in node.args), PLAIN.get(node.detail[0])
             copies[number] = self.add(
                 self.mapped(op, node.dtype, *args) if op and plain else node._replace(args=args)
             )
         return copies
 
-    def telling(self, stretch: Sequence[int]) -> list[int]:
-        """Few nodes, of which one is NaN if any plain product is."""
-        last: dict[int, bool] = {}
-        for number in stretch:
-            op, sources = (
-                self.nodes[number].detail[0],
-                [arg for arg in self.nodes[number].args if arg in last],
-            )
-            if op in _PLAIN or (sources and op in _KEEPS_NAN):
-                last |= dict.fromkeys(sources, False) | {number: True}
-        return [number for number, is_last in last.items() if is_last]
-
     def split(self, stretch: Sequence[int]) -> Sequence[Statement]:
-        products = sum(self.nodes[number].detail[0] in _PLAIN for number in stretch)
-        telling = self.telling(stretch)
-        if products < max(_LEAST, len(stretch) / _SPARSE, _SHARED * len(telling)):
+        products = sum(self.nodes[number].detail[0] in PLAIN for number in stretch)
+        tested = telling(self.nodes, stretch)
+        if products < max(_LEAST, len(stretch) / _SPARSE, _SHARED * len(tested)):
             return stretch
         inside = Counter(arg for number in stretch for arg in self.nodes[number].args)
         cells = {n: self.w.cells(self.nodes[n].dtype)[0] for n in stretch if self.reads[n] > inside[n]}
         plain, careful = self.copied(stretch, True), self.copied(stretch, False)
-        tests = [self.add(self.mapped(scalar.not_equal, bool_, plain[n], plain[n])) for n in telling]
+        tests = [self.add(self.mapped(scalar.not_equal, bool_, plain[n], plain[n])) for n in tested]
         doubt = tests[0]
         for test in tests[1:]:
             tests.append(doubt := self.add(self.mapped(scalar.bitwise_or, bool_, doubt, test)))

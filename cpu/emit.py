@@ -439,7 +439,9 @@ class _Main(_Kernel):
                 values[number] = self.compute(number, values, at)
         if not quick:
             return
-        doubt = functools.reduce(operator.add, (values[n].astype(nodes[quick.telling[0]].dtype) for n in quick.telling))
+        doubt = functools.reduce(
+            operator.add, (values[n].astype(nodes[quick.telling[0]].dtype) for n in quick.telling)
+        )
         results = {number: b.variable(values[number]) for number in quick.results}
         with b.when(((doubt != doubt) & b.leading(at.lanes, at.live)).any(), rare=True):
             careful = dict(values)

@@ -26,7 +26,19 @@ _CHEAP = {scalar.add, scalar.subtract, scalar.multiply, scalar.negative, scalar.
 _CHEAP |= {scalar.maximum, scalar.minimum, scalar.where, scalar.cast, scalar.bitcast}
 _CHEAP |= {scalar.equal, scalar.not_equal, scalar.less, scalar.less_equal}
 _CHEAP |= {scalar.bitwise_and, scalar.bitwise_or, scalar.bitwise_xor, scalar.bitwise_invert}
-_SERIES = {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "atan2", "special.erf", "special.erfc"}
+_SERIES = {
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log2",
+    "log10",
+    "log1p",
+    "pow",
+    "atan2",
+    "special.erf",
+    "special.erfc",
+}
 _SERIES |= {a + name + h for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")}
 _MAX_OUTER_BLOCKS = 256  # that keep partial sums of the columns
 _FEW_ROWS = 32

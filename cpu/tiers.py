@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextvars
-import gc
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from pullback.compiler.collector import uncollected
 from pullback.compiler.schedule import schedule
 from pullback.core.dtypes import Array
 from pullback.core.engine import Executable
@@ -31,7 +30,6 @@ _OP = 2000
 _FLOPS = 8  # multiply-adds of a matrix op that count as one element
 _HOT = 1 << 22
 _TURNS = 32  # taken for a loop whose count is not known
-_LONG = 1000  # equations
 
 # Set while a repeatable eager op is planned, so that its loops and branches stay as they start.
 _interpreting = contextvars.ContextVar("interpreting", default=False)
@@ -64,19 +62,6 @@ def _work(program: Program, overhead: int) -> int:
     return total
 
 
-@contextmanager
-def _uncollected(program: Program) -> Iterator[None]:
-    """A pass over a long program makes many objects and no garbage. Looking for it doubles the time."""
-    pauses = len(program.equations) > _LONG and gc.isenabled()
-    if pauses:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if pauses:
-            gc.enable()
-
-
 class Tiered(Executable):
     """Runs a scheduled program op by op, until that has cost a good part of what compiling would."""
 
@@ -88,14 +73,14 @@ class Tiered(Executable):
 
     @cached_property
     def _compiled(self) -> Compiled:
-        with no_fork, _uncollected(self._program):
+        with no_fork, uncollected(self._program):
             from pullback.cpu.compiled import Compiled  # most programs never load the code generator
 
             return Compiled(self._program)
 
     @cached_property
     def _interpreted(self) -> Step:
-        with _uncollected(self._program):
+        with uncollected(self._program):
             return Interpreter(self._program).fastest()
 
     def optimize(self) -> None:
@@ -123,7 +108,7 @@ def executable(program: Program) -> Executable:
     mode = compile_mode()
     if mode == "auto":
         mode = "never" if _interpreting.get() else "always" if _must_repeat(program) else mode
-    with _uncollected(program):
+    with uncollected(program):
         program = schedule(program, TARGET, fusing=False)
     return Interpreter(program) if mode == "never" else Tiered(program, mode == "always")
 

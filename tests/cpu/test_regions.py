@@ -148,3 +148,16 @@ def test_kernels_compile_for_neon(monkeypatch):
     assert len(sources) > 1
     for text in sources:
         assert machine.object_code(text, arm)[18] == 183  # ELF's number for AArch64
+
+
+@pytest.mark.parametrize("size", [37, 1 << 18])
+def test_zero_absorbs_nan_in_a_kernel_of_many_products(size):
+    def loss(x, w):
+        y = pb.sqrt(x)
+        return pb.sum(w * (y * y * y + 1 / (y + 1)))
+
+    x, w = np.linspace(1, 2, size), np.ones(size)
+    x[[0, 20, -1]], w[[0, 20, -1]], x[5] = [0, np.inf, np.nan], 0, np.nan
+    got = np.asarray(pb.jit(pb.grad(loss))(x, w))
+    assert got[[0, 20, -1]].tolist() == [0, 0, 0]
+    assert_close(got, pb.grad(loss)(x, w))

@@ -12,6 +12,8 @@ from pullback.core.primitive import AnyOp, Rule
 from pullback.core.registry import Family, lazy
 from pullback.ops import assemble, control, cumulative, gather, order, reduce, sort, views, windows
 from pullback.ops.contract import contract_op
+from pullback.ops.gates import gate_chain
+from pullback.ops.gram import gram_product
 
 
 def _at(path: str, *leading: object) -> Rule:
@@ -39,6 +41,8 @@ _CODE: dict[AnyOp, tuple[Rule, Rule | None]] = {
     copies: (_at("copies:plan"), _at("copies:routine")),
     loop_kernel: (_at("loops.routine:plan"), _at("loops.routine:routine")),
     contract_op: (_at("blas:plan"), _at("products:contract")),
+    gate_chain: (_at("plans.products:by_contractions", gate_chain), _at("gates:routine")),
+    gram_product: (_at("plans.products:by_contractions", gram_product), _at("gram:routine")),
     control.scan_op: (_at("plans.control:scan"), _at("control:scan")),
     control.while_op: (_at("plans.control:while_loop"), _at("control:while_loop")),
     control.cond_op: (_at("plans.control:cond"), _at("control:cond")),

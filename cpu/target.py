@@ -4,7 +4,7 @@ import math
 
 from pullback.compiler.groups.limits import GroupLimits
 from pullback.compiler.loops.limits import LoopLimits
-from pullback.compiler.target import RowLimit, Target
+from pullback.compiler.target import GateLimits, RowLimit, Target
 from pullback.core.engine import BackendKind
 from pullback.ops import gather
 
@@ -29,6 +29,17 @@ TARGET = Target(
     min_assembled=0,  # `memcpy` is as fast as a kernel, and needs no compiling
     gemm_rate=80,
     strided_rate=None,
+    min_shared_matrix=1 << 16,  # does not fit the second-level cache
+    max_gram_bytes=1 << 18,  # a few such rows and their sums stay in the caches
+    gates=GateLimits(
+        states=range(1 << 12, 1 << 31),
+        max_side=9,  # two qutrits; the factors of a larger one's row would not fit the registers
+        max_stages=32,
+        min_tile=128,
+        max_tile=1024,  # vectors, which fit the first-level cache
+        tiles=64,
+        run_bytes=512,  # enough for the prefetcher to follow
+    ),
     groups=GroupLimits(
         elements=1 << 18,  # LAPACK's own threads gain little up to 512 rows
         min_members=3,

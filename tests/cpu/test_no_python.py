@@ -28,7 +28,7 @@ FAMILIES = [
     "fft",
 ]
 BUILT_IN = {op for name in FAMILIES for op in registry.families[name].ops}
-MAY_USE_PYTHON = {"callback", "sparse.direct_solve"}
+MAY_USE_PYTHON = {"callback"}
 NEVER_EMPTY = ("fft", "argmin", "argmax")  # their public functions refuse an empty axis
 SIZES = (0, 1, 4099, 1 << 15)  # with a prime, and one past any limit that the cache sets
 

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 import pullback as pb
 from pullback import Tensor
 from pullback.extend import Spec, real_of
-from pullback.gpu import CudaEngine, Step
+from pullback.gpu import CudaEngine, Step, scratch_layout
 from pullback.sparse import patterns
+from pullback.sparse.cuda import plan_product
+from pullback.sparse.cuda_qr import SparseQr
 from pullback.sparse.dense_solve import by_dense_lu, square
 from pullback.sparse.ops import Layout, direct_solve
 
-_DENSE_SIZE = 2048  # for each column of the right side, since the sparse QR is repeated for each
+_DENSE_SIZE = 2048  # for each column of the right side, since the sparse QR solves them in turn
 _LARGEST_DENSE = 8192
-_MINIMUM_DEGREE = 2  # the reordering symamd
-_SINGULAR = 4  # roundings: the least diagonal entry of R, once rows and columns are scaled
 
 
 def prepare_solve(
@@ -46,39 +44,31 @@ def prepare_solve(
     return x / column_units[:, None], singular
 
 
-class _Library:
-    """cuSOLVER's sparse routines, and the description of a general matrix that counts from zero."""
-
-    def __init__(self, engine: CudaEngine) -> None:
-        assert engine.cusolver  # loads the library that the user chose
-        from nvmath.bindings import cusolverSp, cusparse
-
-        self.api, self._sparse = cusolverSp, cusparse
-        self.handle, self.description = cusolverSp.create(), cusparse.create_mat_descr()
-        cusolverSp.set_stream(self.handle, engine.stream)
-
-    def close(self) -> None:
-        self._sparse.destroy_mat_descr(self.description)
-        self.api.destroy(self.handle)
-
-
 def plan_solve(engine: CudaEngine, data: Spec, rows: Spec, columns: Spec, b: Spec, **_: Any) -> Step:
-    (size, k), itemsize = b.shape, b.dtype.itemsize
-    library = engine.resource(_Library, lambda: _Library(engine), _Library.close)
-    routine = getattr(library.api, engine.cusolver.routine_name("csrlsvqr", b.dtype))
-    copy, tolerance = engine.cublas.routine("copy", b.dtype), _SINGULAR * float(np.finfo(b.dtype).eps)
+    (size, k), dtype = b.shape, b.dtype
+    qr, copy = (
+        engine.resource(SparseQr, lambda: SparseQr(engine), SparseQr.close),
+        engine.cublas.routine("copy", dtype),
+    )
+    ones, order = Spec((size,), dtype), Spec((size,), pb.int32)
+    permute = plan_product(engine, ones, rows, order, b, layout="csr", height=size).run
+    offsets, nbytes = scratch_layout(b.nbytes, ones.nbytes, ones.nbytes)
 
     def run(values: int, starts: int, indices: int, right: int, result: int, flag: int, scratch: int) -> None:
-        count, rank = (
-            int(engine.read(starts + 4 * size, pb.int32)[0]),
-            np.array(-1 if data.size else 0, np.int32),
+        lines = engine.read(starts, pb.int32, size + 1)
+        entries, places = (
+            engine.read(at, kind, int(lines[-1])) for at, kind in ((values, dtype), (indices, pb.int32))
         )
-        column, solution = scratch, scratch + size * itemsize
-        for j in range(k if count else 0):
-            copy(size, right + j * itemsize, k, column, 1)
-            matrix = library.handle, size, count, library.description, values, starts, indices
-            routine(*matrix, column, tolerance, _MINIMUM_DEGREE, solution, rank.ctypes.data)
-            copy(size, solution, 1, result + j * itemsize, k)
-        engine.fill(flag, int(rank >= 0), 1)
+        factors = qr.recent.factors(entries, lines, places) if len(entries) else None
+        engine.fill(flag, int(not factors or factors.singular), 1)
+        if not factors or factors.singular:
+            return engine.fill(result, 0, b.nbytes)
+        block, column, solution = (scratch + offset for offset in offsets)
+        permute(*(buffer.ptr for buffer in factors.forth), right, block, 0)
+        for at in range(block, block + k * dtype.itemsize, dtype.itemsize):
+            copy(size, at, k, column, 1)
+            qr.solve(factors, dtype, size, column, solution)
+            copy(size, solution, 1, at, k)
+        return permute(*(buffer.ptr for buffer in factors.back), block, result, 0)
 
-    return Step(run, "cusolver csrlsvqr", 2 * size * itemsize, capturable=False, launches=3 * k)
+    return Step(run, "cusolver sparse QR", nbytes, capturable=False, launches=3 * k + 3)

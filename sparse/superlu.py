@@ -1,54 +1,37 @@
-"""The direct solve on the CPU. Recent factorizations are kept, for a backward pass to reuse."""
+"""The direct solve on the CPU."""
 
 from __future__ import annotations
 
 import ctypes
-from collections import deque
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pullback.extend import Spec, native
 from pullback.sparse.cpu import as_scipy
 from pullback.sparse.dense_solve import by_dense_lu
 from pullback.sparse.ops import Layout
-
-Array = NDArray[Any]
+from pullback.sparse.recent import Array, Recent
 
 _DENSE_SIZE = 100  # rows, up to which the dense LU takes less time than calling SuperLU does
-_KEPT, _KEPT_BYTES = 8, 1 << 28  # the newest stays whatever its size
 
 
-class _Factors(NamedTuple):
-    matrix: tuple[Array, ...]  # its data, starts and indices, read as compressed columns
-    lu: Any  # None if it is singular
-    nbytes: int
-
-
-_recent: deque[_Factors] = deque(maxlen=_KEPT)
-
-
-def _factored(*matrix: Array) -> Any:
+def _factor(data: Array, starts: Array, indices: Array) -> tuple[Any, int]:
+    """Of compressed columns. A singular matrix has None."""
     import scipy.sparse.linalg
 
-    for known in reversed(_recent.copy()):
-        if all(a.dtype == b.dtype and np.array_equal(a, b) for a, b in zip(known.matrix, matrix)):
-            return known.lu
-    data, starts, indices = matrix
     size = len(starts) - 1
     try:
         lu = scipy.sparse.linalg.splu(as_scipy(data, indices, starts, "csc", (size, size)))
     except RuntimeError as error:
         if "singular" not in str(error):
             raise
-        lu = None
-    nbytes = sum(a.nbytes for a in matrix) + (lu.nnz * (data.itemsize + 4) if lu else 0)
-    _recent.append(_Factors(tuple(a.copy() for a in matrix), lu, nbytes))
-    while len(kept := _recent.copy()) > 1 and sum(known.nbytes for known in kept) > _KEPT_BYTES:
-        _recent.popleft()
-    return lu
+        return None, 0
+    return lu, lu.nnz * (data.itemsize + 4)
+
+
+_factored = Recent(_factor).factors
 
 
 def plan_solve(*_: Spec, layout: Layout, **__: Any) -> Any:

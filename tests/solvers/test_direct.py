@@ -44,3 +44,22 @@ def test_what_superlu_raises_leaves_a_compiled_loop(monkeypatch):
         patched.setattr(scipy.sparse.linalg, "splu", interrupted)
         steps(2 * a, pb.ones(150))
     assert_close(steps(a, pb.ones(150)), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+def test_cuda_factors_once_for_all_right_sides_and_derivatives(dtype, monkeypatch):
+    from pullback.sparse.cuda_qr import SparseQr
+
+    calls, call = [], SparseQr._call
+    monkeypatch.setattr(
+        SparseQr, "_call", lambda self, name, *xs: calls.append(name) or call(self, name, *xs)
+    )
+    matrix = scipy.sparse.kronsum(advection(92), advection(92), format="csr").astype(dtype)
+    b = np.random.default_rng(0).normal(size=(92 * 92, 2)).astype(dtype)
+    a, right = sparse.csr_array(matrix, device="cuda"), pb.asarray(b, device="cuda")
+    x, pull = pb.vjp(lambda b: spsolve(a, b), right)
+    expected = [scipy.sparse.linalg.spsolve(m, b) for m in (matrix, matrix.T)]
+    assert_close([x, pull(right)[0]], expected)
+    assert_close(pb.jvp(lambda b: spsolve(a, b), (right,), (right,))[1], expected[0])
+    assert calls.count("Factor") == 2  # the matrix and its transpose

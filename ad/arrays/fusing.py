@@ -32,11 +32,11 @@ class _Unfit(Exception):
     """An argument that no program can take, or stand for."""
 
 
-def _key(value: Any, tensors: list[Tensor]) -> Hashable:
+def _key(value: Any, tensors: list[Tensor]) -> object:
     """All that a program may depend on. The tensors in `value` are appended to `tensors`."""
     kind = type(value)
     if kind in _EXACT:
-        return cast(Hashable, value)
+        return value
     if isinstance(value, Tensor):
         if value.engine is None or value.engine.plans_cheaply or value.weak or value.form:
             raise _Unfit

@@ -44,8 +44,10 @@ __all__ = ["take", "take_along_axis"]
 
 def getitem(x: Tensor, index: Any) -> Tensor:
     """`x[index]`, with all of NumPy's rules."""
-    if x._trace is state.trace is EAGER and x.engine and (part := x.engine.select(x, index)) is not None:
-        return part
+    if x._trace is state.trace is EAGER and x.engine:
+        part: Tensor | None = x.engine.select(x, index)  # type: ignore[attr-defined]
+        if part is not None:
+            return part
     shape = x.spec.shape
     if type(index) is int and shape and -shape[0] <= index < shape[0]:  # a row needs no `Selection`
         rest = shape[1:]

@@ -79,7 +79,7 @@ argsort_along_rows = partial(_along_rows, argsort)
 
 def sort_along_rows(x: Tensor, *, axis: int) -> Any:
     """The radix sort moves values. The merge sort gives only their places."""
-    return _along_rows(sort, x, axis=axis) if radix.pays(x, axis) else sort_by_gather(x, axis=axis)
+    return _along_rows(sort, x, axis=axis) if radix.pays(x.spec, axis) else sort_by_gather(x, axis=axis)
 
 
 def product(x: Tensor, *, axes: Shape, keepdims: bool) -> Any:

@@ -271,7 +271,7 @@ def _mend(
 ) -> None:
     if is_float(dtype) and (roles := shape.mending(sliding)):
         sizes = shape.outputs, shape.inputs * shape.elements, shape.inputs * shape.taps
-        given = (
+        given: tuple[Any, ...] = (
             *places[:3],
             places[1 if sliding else 2],
             *sizes,

@@ -61,15 +61,17 @@ def _without_overhangs(x: Array, other: Array, axes: Axes, sliding: bool) -> Arr
     taps, positions = tuple(axis.taps for axis in axes), tuple(axis.positions for axis in axes)
     front = (*x.shape[:2], other.shape[1]) if sliding else (*other.shape[1:3], x.shape[2])
     total = np.zeros(front + (positions if sliding else taps), _wide(x.dtype))
-    b, g, c, o, *space = range(4 + len(axes))
     for tap in np.ndindex(taps):
         places = [np.arange(a.positions) * a.stride + k * a.dilation - a.low for a, k in zip(axes, tap)]
         inside = [np.flatnonzero((at >= 0) & (at < a.size)) for a, at in zip(axes, places)]
-        under, box = x[(..., *np.ix_(*map(np.take, places, inside)))], (..., *np.ix_(*inside))
+        elements: Any = (..., *np.ix_(*(at[kept] for at, kept in zip(places, inside))))
+        box: Any = (..., *np.ix_(*inside))
+        under = x[elements]
         if sliding:
             total[box] += np.einsum("bgc...,goc->bgo...", under, other[(..., *tap)])
         else:
-            total[(..., *tap)] = np.einsum(under, [b, g, c, *space], other[box], [b, g, o, *space], [g, o, c])
+            terms = (part.reshape(*part.shape[:3], -1 if part.size else 0) for part in (under, other[box]))
+            total[(..., *tap)] = np.einsum("bgcp,bgop->goc", *terms)
     return total.astype(x.dtype)
 
 

@@ -66,10 +66,14 @@ def _reduced(x: pb.Tensor, term: Sequence[int], wanted: Term) -> pb.Tensor:
     for label in dict.fromkeys(term):
         if (count := term.count(label)) > 1:
             order = sorted(range(x.ndim), key=lambda axis: term[axis] == label)
-            x, term = pb.transpose(x, order), [*(k for k in term if k != label), label]
+            x, term = _transposed(x, order), [*(k for k in term if k != label), label]
             size = x.shape[-1]
             x = pb.reshape(x, (*x.shape[:-count], size**count))[..., :: sum(size**i for i in range(count))]
     if summed := tuple(axis for axis, label in enumerate(term) if label not in wanted):
         x = pb.sum(x, summed) != 0 if x.dtype == pb.bool else pb.sum(x, summed, x.dtype)
     left = [label for label in term if label in wanted]
-    return pb.transpose(x, [left.index(label) for label in wanted])
+    return _transposed(x, [left.index(label) for label in wanted])
+
+
+def _transposed(x: pb.Tensor, axes: list[int]) -> pb.Tensor:
+    return x if axes == sorted(axes) else pb.transpose(x, axes)

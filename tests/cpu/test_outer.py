@@ -1,0 +1,28 @@
+"""Eager products on which NumPy is slow."""
+
+import numpy as np
+import pytest
+
+import pullback as pb
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda xp, a, b: xp.kron(a.T, b),
+        lambda xp, a, b: xp.einsum("ij,kl->ikjl", a, b),
+        lambda xp, a, b: a[..., None] / b[0],
+    ],
+)
+def test_an_outer_product_keeps_its_bits_once_it_is_hot(f, monkeypatch):
+    monkeypatch.setattr("pullback.cpu.outer._HOT", 1)
+    a, b = np.random.default_rng(0).standard_normal((150, 130)), np.array([[3.0, np.inf], [np.nan, -0.1]])
+    for _ in range(3):
+        np.testing.assert_array_equal(f(pb, pb.asarray(a), pb.asarray(b)), f(np, a, b))
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(2, 2, 2), (3, 3, 1), (1, 4, 2)])
+def test_long_stacks_of_tiny_matrices(m, k, n):
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((40, 30, m, k)) + 1j, rng.standard_normal((40, 30, k, n)) - 2j
+    np.testing.assert_allclose(pb.asarray(a) @ pb.asarray(b), a @ b, atol=1e-13)

@@ -16,7 +16,9 @@ _SOURCE = cuda_source(__file__, "../ops/walk.cuh", "copies.cu")
 _THREADS, _EACH = 256, 4  # of a block that copies, and the loads that each has in flight
 
 _SIDE, _WARPS = 2, 4  # a block takes a square of that many times 8 rows, and its warps share out the sum
-_MAX_TILES, _MAX_TERMS = 1024, 1024  # past these, a product does better with a launch that suits it
+# Past these, a product does better with a launch that suits it.
+_MAX_TILES, _MAX_TERMS = 1024, 1024
+_MAX_LOADED = 1 << 24  # bytes, which the second-level cache gives in the time of a call of cuBLAS
 
 
 def copy_launch(piece: Piece, dtype: DType, source: int, target: int) -> Launch:
@@ -40,7 +42,8 @@ def product_launch(a: Spec, b: Spec, places: tuple[int, ...], *, labels: Labels,
     batch, rows, columns, inner = by_role(sorted(axes, key=innermost))
     count, m, n, k = map(extent, (batch, rows, columns, inner))
     down, along = ceil_div(m, 8 * _SIDE), ceil_div(n, 8 * _SIDE)
-    if (tiles := count * down * along) > _MAX_TILES or k > _MAX_TERMS:
+    tiles = count * down * along
+    if tiles > _MAX_TILES or k > _MAX_TERMS or tiles * k * 16 * _SIDE * a.dtype.itemsize > _MAX_LOADED:
         return None
     origins = [Digit(along, (0, 0, 0), 1), Digit(down, (0, 0, 0), along), *whole(batch)]
     types, walk = pack_walk(

@@ -49,9 +49,7 @@ class Layout:
     """
 
     def __init__(self, engine: CudaEngine, members: Members) -> None:
-        self.slots: dict[Atom, int] = dict(
-            members.places(range(len(members.operands) + len(members.results)))
-        )
+        self.slots = members.places(range(len(members.operands) + len(members.results)))
         self.scratch_slot, self.scratch = len(self.slots), 0
         self.literals: list[Literal] = []
         self.scratches: dict[Atom, int] = {}  # the offset of each member's, by its first result

@@ -55,7 +55,7 @@ class _Agenda:
         ]
 
         maker = {var: step for step, e in enumerate(equations) for var in e.outputs}
-        needs = [{maker[x] for x in e.inputs if x in maker} for e in equations]  # type: ignore[index]
+        needs = [{maker[x] for x in e.inputs if x in maker} for e in equations]
         self.missing = list(map(len, needs))
         self.readers: list[list[int]] = [[] for _ in equations]
         self.heights = [0] * len(equations)  # steps on the longest way from here to the end

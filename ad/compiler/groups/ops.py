@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from pullback.core.caching import exact_key
 from pullback.core.dtypes import INEXACT
 from pullback.core.primitive import MultiPrimitive, Primitive
-from pullback.core.program import Equation, Var
+from pullback.core.program import Atom, Equation, Var
 from pullback.core.spec import Shape, Spec
 from pullback.ops import core
 
@@ -53,7 +53,7 @@ class Members:
             for e in equations
         )
 
-    def places(self, given: Sequence[T]) -> dict[Var, T]:
+    def places(self, given: Sequence[T]) -> dict[Atom, T]:
         """The place of each variable, given those of the group's operands and then its results."""
         return dict(zip(self.operands + self.results, given))
 

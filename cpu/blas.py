@@ -21,6 +21,7 @@ from pullback.ops.gemm import ADJOINT, PLAIN, TRANSPOSED, Conj, Labels, Sizes
 Product = Callable[[Array, Array], Array]
 
 _SERIAL_MATRIX, _SERIAL_VECTOR = 1 << 15, 1 << 13  # multiply-adds
+_TINY, _MANY = 9, 1024  # multiply-adds of a matrix, and matrices
 
 
 class _Groups(NamedTuple):
@@ -66,7 +67,7 @@ def plan(a: Spec, b: Spec, *, labels: Labels, conj: Conj) -> Product:
         return lambda x, y: multiply(spread[0](x), spread[1](y))
 
     m, n, k = _size(rows, sizes), _size(columns, sizes), _size(inner, sizes)
-    product = _product(m, n, k, a.dtype, conj)
+    product = _product(_size(batch, sizes), m, n, k, a.dtype, conj)
     if (
         product is np.matmul and labels in _PLAIN_PRODUCTS and k > 1
     ):  # `dot` skips a lone zero, even beside NaN
@@ -99,10 +100,20 @@ def _conjugating(product: Product, conj: Conj) -> Product:
     return lambda x, y: product(x.conj() if conj[0] else x, y.conj() if conj[1] else y)
 
 
-def _product(m: int, n: int, k: int, dtype: DType, conj: Conj) -> Product:
+def _by_elements(x: Array, y: Array) -> Array:
+    """Multiplies two long stacks of tiny matrices, for each of which `matmul` would call BLAS."""
+    out = np.zeros((*x.shape[:2], y.shape[2]), x.dtype)
+    for i, j, k in np.ndindex(*out.shape[1:], x.shape[2]):
+        out[:, i, j] += x[:, i, k] * y[:, k, j]
+    return out
+
+
+def _product(count: int, m: int, n: int, k: int, dtype: DType, conj: Conj) -> Product:
     """Multiplies two matrices, or two stacks of them."""
     thin = min(m, n) == 1
     serial = m * n * k <= (_SERIAL_VECTOR if thin or is_complex(dtype) else _SERIAL_MATRIX)
+    if m * n * k <= _TINY and count >= _MANY:
+        return _conjugating(_by_elements, conj)
     if serial or not is_inexact(dtype) or max(m, n, k) >= 1 << 31:  # SciPy's sizes are 32-bit
         return _conjugating(np.matmul, conj)
     gemm, gemv = Fortran.GEMM.function(dtype), Fortran.GEMV.function(dtype)

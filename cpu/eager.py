@@ -17,6 +17,7 @@ from pullback.core.registry import registry
 from pullback.core.spec import Shape, Spec, broadcast_shapes, picker, spec_of
 from pullback.core.tensor import Tensor
 from pullback.cpu.interpreter import QUIET, plan_step
+from pullback.cpu.outer import LARGE, compiled_when_hot
 from pullback.errors import OutOfMemoryError, PullbackError
 from pullback.ops import core, views
 from pullback.ops.contract import contract_op
@@ -43,7 +44,12 @@ def eager_plan(engine: Engine, signature: Signature) -> Apply | None:
         (equation,) = Program.of_op(op, operands, results, params).equations
         return returning_tensors(plan_step(equation), op, results, engine)
     applying = _view if op in _VIEWS else _BY_ARITY.get(len(operands), _general)
-    return applying(cell.plan(*operands, **params), op, results[0], engine)
+    apply = applying(cell.plan(*operands, **params), op, results[0], engine)
+    return (
+        apply
+        if results[0].size < LARGE
+        else compiled_when_hot(apply, engine, op, operands, results[0], params)
+    )
 
 
 def any_size(engine: Engine, signature: Signature) -> Resize | None:
@@ -62,7 +68,8 @@ def any_size(engine: Engine, signature: Signature) -> Resize | None:
         spec = spec_of(shape_of(specs), result.dtype)
         if not (spec.size and specs[0].size):
             return None
-        return applying(run or plan(*specs, **params), op, spec, engine)
+        apply = applying(run or plan(*specs, **params), op, spec, engine)
+        return apply if spec.size < LARGE else compiled_when_hot(apply, engine, op, specs, spec, params)
 
     return resize
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import HigherOrderPrimitive, is_complex, is_inexact
+from pullback.extend import Equation, HigherOrderPrimitive, Literal, is_complex, is_inexact, is_integer, ops
 
 
 class Switches(NamedTuple):
@@ -54,27 +54,27 @@ def _unknown(y: Tensor, *_: Tensor, **__: Any) -> Switches:
     return Switches(pb.zeros(()), y.real)
 
 
-_JUMPS: dict[str, Rule] = {
-    **dict.fromkeys(["less", "less_equal"], lambda y, a, b: Switches(a - b, y)),
-    **dict.fromkeys(
-        ["sign", "signbit", "floor", "ceil", "trunc", "rint"], _when_real(lambda y, x: Switches(x, y))
-    ),
-    **dict.fromkeys(["log", "log2", "log10", "sqrt", "rsqrt", "pow"], _cut),
-    **dict.fromkeys(["floor_divide", "remainder"], lambda _, a, b: Switches(a / b, a // b)),
-    "fmod": lambda y, a, b: Switches(a / b, pb.round((a - y) / b)),
-    "cast": lambda y, x, dtype: Switches(x, y) if dtype.kind in "iu" else None,
-    "copysign": lambda _, a, b: Switches(b, pb.signbit(b)),
-    "atan2": lambda y, a, b: _cut(y, pb.complex(*pb.broadcast_arrays(b, a))),
-    "argmax": functools.partial(_leader, pb.max),
-    "argmin": functools.partial(_leader, pb.min),
-    "searchsorted": _nearest_entry,
-    "argsort": _unknown,
+_COMPARISONS = ops.less, ops.less_equal
+_ROUNDINGS = ops.sign, ops.signbit, ops.floor, ops.ceil, ops.trunc, ops.rint
+_JUMPS: dict[object, Rule] = {
+    **dict.fromkeys(_COMPARISONS, lambda y, a, b: Switches(a - b, y)),
+    **dict.fromkeys(_ROUNDINGS, _when_real(lambda y, x: Switches(x, y))),
+    **dict.fromkeys([ops.log, ops.log2, ops.log10, ops.sqrt, ops.rsqrt, ops.pow], _cut),
+    **dict.fromkeys([ops.floor_divide, ops.remainder], lambda _, a, b: Switches(a / b, a // b)),
+    ops.fmod: lambda y, a, b: Switches(a / b, pb.round((a - y) / b)),
+    ops.cast: lambda y, x, dtype: Switches(x, y) if is_integer(dtype) else None,
+    ops.copysign: lambda _, a, b: Switches(b, pb.signbit(b)),
+    ops.atan2: lambda y, a, b: _cut(y, pb.complex(*pb.broadcast_arrays(b, a))),
+    ops.argmax: functools.partial(_leader, pb.max),
+    ops.argmin: functools.partial(_leader, pb.min),
+    ops.searchsorted: _nearest_entry,
+    ops.argsort: _unknown,
 }
-_KINKS: dict[str, Rule] = {
-    **dict.fromkeys(["maximum", "minimum"], lambda _, a, b: Switches(a - b, a < b)),
-    "abs": _when_real(lambda _, x: Switches(x, x < 0)),
-    "max": functools.partial(_leader, pb.max),
-    "min": functools.partial(_leader, pb.min),
+_KINKS: dict[object, Rule] = {
+    **dict.fromkeys([ops.maximum, ops.minimum], lambda _, a, b: Switches(a - b, a < b)),
+    ops.abs: _when_real(lambda _, x: Switches(x, x < 0)),
+    ops.max: functools.partial(_leader, pb.max),
+    ops.min: functools.partial(_leader, pb.min),
 }
 
 
@@ -106,15 +106,15 @@ def _of_scan(
     return pb.scan(step, list(operands[consts : consts + carries]), operands[consts + carries :], **loop)[1]
 
 
-def _only_selects(program: pb.Program, test: Any) -> bool:
+def _only_selects(program: pb.Program, test: Equation) -> bool:
     """Whether a comparison only chooses between its own operands, as in `relu`. That spares a search."""
 
-    def names(atoms: Sequence[Any]) -> set[object]:
-        return {getattr(atom, "key", atom) for atom in atoms}  # equal literals have one key
+    def names(atoms: Sequence[object]) -> set[object]:
+        return {atom.key if isinstance(atom, Literal) else atom for atom in atoms}
 
     readers = (equation for equation in program.equations if test.outputs[0] in equation.inputs)
     return test.outputs[0] not in program.outputs and all(
-        reader.op.name == "where" and names(reader.inputs[1:]) == names(test.inputs) for reader in readers
+        reader.op is ops.where and names(reader.inputs[1:]) == names(test.inputs) for reader in readers
     )
 
 
@@ -125,25 +125,22 @@ def switches(program: pb.Program, kinks: Tensor, *inputs: Tensor) -> Switches:
     """
     found: list[Switches | None] = []
 
-    def apply(equation: Any, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    def apply(equation: Equation, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         op, params = equation.op, equation.params
         results: Sequence[Tensor] = op.unpack(op(*operands, **params))
-        if op.name == "cond":
+        if op is ops.cond:
             found.append(_of_cond(kinks, *operands, **params))
-        elif op.name == "scan":
+        elif op is ops.scan:
             found.append(_of_scan(kinks, *operands, **params))
-        elif op.name == "while_loop":
+        elif op is ops.while_loop:
             found.extend(map(_unknown, results))
-        elif isinstance(op, HigherOrderPrimitive) and (op.transparent or op.name == "checkpoint"):
+        elif isinstance(op, HigherOrderPrimitive) and (op.transparent or op is ops.checkpoint):
             inner = switches(op.programs(params)[0], kinks, *operands)
             found.append(_only_if(kinks, inner) if op.opaque else inner)
-        elif operands and is_inexact(operands[0].dtype) and results and results[0].size:
-            rule = _JUMPS.get(op.name) or _KINKS.get(op.name)
-            if own := rule and rule(*results, *operands, **params):
-                is_kink = op.name in _KINKS or (
-                    op.name.startswith("less") and _only_selects(program, equation)
-                )
-                found.append(_only_if(kinks, own) if is_kink else own)
+        elif (rule := _JUMPS.get(op) or _KINKS.get(op)) and is_inexact(operands[0].dtype) and results[0].size:
+            own = rule(*results, *operands, **params)
+            is_kink = op in _KINKS or (op in _COMPARISONS and _only_selects(program, equation))
+            found.append(_only_if(kinks, own) if own and is_kink else own)
         return results
 
     program.evaluate(*inputs, apply=apply)

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 import pullback as pb
 from pullback import Tensor, tree
-from pullback.extend import following, is_inexact
+from pullback.extend import following, is_inexact, vjp_flat
 from pullback.interop.torch_memory import borrowed, handed_over
 
 Flat = Callable[..., list[Tensor]]  # from tensors to tensors
@@ -104,12 +104,13 @@ class _TapedNode(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, f: Flat, *tensors: torch.Tensor) -> Tensors:
-        varied, primals = _varied(f, borrowed(tensors), ctx.needs_input_grad[1:])
-        ys, pull = pb.vjp(varied, *primals)
+        xs = borrowed(tensors)
+        with following(xs):
+            ys, recording = vjp_flat(f, xs, ctx.needs_input_grad[1:])
         results = handed_over(ys, tensors)
         ctx.save_for_backward(*tensors)
         # On CUDA the tape may read the memory of the results. An alias shows if PyTorch writes to it.
-        ctx.f, ctx.tape = f, (ys, pull, [y.detach() for y in results if y.is_cuda])
+        ctx.f, ctx.tape = f, (ys, recording, [y.detach() for y in results if y.is_cuda])
         return results
 
     @staticmethod
@@ -117,14 +118,19 @@ class _TapedNode(torch.autograd.Function):  # type: ignore[misc]
         tape, ctx.tape = ctx.tape, None  # as PyTorch frees what it saved
         if tape is None:
             return _Node.backward(ctx, *cotangents)
-        ys, pull, shared = tape
+        ys, recording, shared = tape
         ctx.floating = [is_inexact(y.dtype) for y in ys]
         if torch.is_grad_enabled() or _in_torch_func() or any(y._version for y in shared):
             return _Node.backward(ctx, *cotangents)
         operands = ctx.saved_tensors  # PyTorch raises here if one has been written to
         given, active = _chosen(cotangents, ctx.floating), ctx.needs_input_grad[1:]
-        found = handed_over(pull(_completed(borrowed(given), ys)), (*operands, *given))
-        return None, *_placed(found, active, [None] * len(active))
+        with following(ys):
+            pulled = recording.pull(_placed(borrowed(given), ctx.floating, [None] * len(ys)), release=True)
+        found = iter(handed_over([x for x in pulled if x is not None], (*operands, *given)))
+        return None, *(
+            next(found) if x is not None else torch.zeros_like(operand) if wanted else None
+            for x, operand, wanted in zip(pulled, operands, active)
+        )
 
 
 # The Python wrapper of `apply` serves `torch.func` alone, and is a tenth of a call.

@@ -44,36 +44,43 @@ def _table(stage: Stage, tile: Tile) -> Array:
     return np.concatenate([*(offsets(wires, i) for i in range(3)), starts], dtype=int32)
 
 
+def _write(b: Builder, given: Pointer, task: Value, _: Value, dtype: DType, sides: Sequence[int]) -> None:
+    """A task takes `share` tiles. Only stages of these `sides` get code."""
+    count, tiles, share, stages = (given[i] for i in range(3, _HEAD))
+    lanes, fields = vector_lanes(real_of(dtype)), len(_Record._fields)
+    tile, abreast = b.array(real_of(dtype), count, lanes), lanes // (1 + is_complex(dtype))
+    with b.loop(task * share, (task * share + share).intrinsic("smin", tiles), abreast, once=True) as first:
+        numbers = [(first + i).intrinsic("smin", tiles - 1) for i in range(abreast)]  # spare lanes repeat one
+        writer = _Writer(b, given, dtype, tile, numbers)
+        writer.load(given[0])
+        with b.loop(0, stages, once=True) as k:
+            kind, size, *signs, table, operand, partial = (
+                given[_HEAD + k * fields + i] for i in range(fields)
+            )
+            with b.when(kind == Kind.KEEP):
+                writer.keep(operand)
+            for side in sides:
+                with b.when((kind == Kind.APPLY) & (size == side)):
+                    writer.apply(side, signs[0], signs[1], table, operand)
+                with b.when((kind == Kind.OVERLAP) & (size == side)):
+                    writer.overlap(side, signs[0], signs[1], table, operand, partial)
+
+
 class _Writer:
+    """Writes the stages, for the tiles with these `numbers`, which lie side by side in `tile`."""
+
     def __init__(
-        self, b: Builder, given: Pointer, task: Value, _: Value, dtype: DType, sizes: Sequence[int]
+        self, b: Builder, given: Pointer, dtype: DType, tile: Pointer, numbers: Sequence[Value]
     ) -> None:
         self.b, self.dtype, self.real, self.parts = b, dtype, real_of(dtype), 1 + is_complex(dtype)
-        self.lanes = vector_lanes(self.real)
-        self.places, origins = given[1].pointer(int32), given[2].pointer(int64)
-        self.count, tiles, share, stages = (given[i] for i in range(3, 7))
-        self.tile = b.array(self.real, self.count, self.lanes)
-        abreast = self.lanes // self.parts
-        with b.loop(
-            task * share, (task * share + share).intrinsic("smin", tiles), abreast, once=True
-        ) as first:
-            # Past the last tile, lanes repeat it.
-            self.numbers = [(first + i).intrinsic("smin", tiles - 1) for i in range(abreast)]
-            self.origins = [origins[number] for number in self.numbers]
-            state = self.starts(given[0])
-            with b.loop(0, self.count, once=True) as i:
-                self.tile[i] = self.gathered(state, i)
-            with b.loop(0, stages, once=True) as k:
-                kind, size, *rest = (
-                    given[_HEAD + k * len(_Record._fields) + i] for i in range(len(_Record._fields))
-                )
-                with b.when(kind == Kind.KEEP):
-                    self.keep(rest[3])
-                for side in sizes:
-                    with b.when((kind == Kind.APPLY) & (size == side)):
-                        self.apply(side, *rest[:4])
-                    with b.when((kind == Kind.OVERLAP) & (size == side)):
-                        self.overlap(side, *rest)
+        self.tile, self.lanes, self.numbers = tile, tile.lanes, numbers
+        self.places, self.count = given[1].pointer(int32), given[3]
+        self.origins = [given[2].pointer(int64)[number] for number in numbers]
+
+    def load(self, state: Value) -> None:
+        starts = self.starts(state)
+        with self.b.loop(0, self.count, once=True) as i:
+            self.tile[i] = self.gathered(starts, i)
 
     def starts(self, state: Value) -> list[Pointer]:
         return [elements(state, self.dtype) + origin for origin in self.origins]
@@ -169,7 +176,7 @@ def routine(
             code.constant(offsets(tile.outside, 0)),
         )
         code.launch(
-            _Writer,
+            _write,
             (dtype, sizes),
             -(-tiles // share),
             x,

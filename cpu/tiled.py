@@ -9,8 +9,7 @@ It sees real numbers only. A complex term is two: `a.real * b` and `a.imag * (1j
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -163,67 +162,65 @@ class Tiling:
 
         def emit(code: Assembler, a: Address, b: Address, out: Address, _: Address) -> None:
             operands = (b, a) if self.swapped else (a, b)
-            constants = map(code.constant, (*tables, signs, np.array(sizes, int64)))
+            constants = map(code.constant, (*tables, signs))
             key = self.dtype, self.height
-            code.launch(_Writer, key, _ceil_div(blocks, share), *operands, out, *constants, blocks, share)
+            code.launch(
+                _write, key, _ceil_div(blocks, share), *operands, out, *constants, blocks, share, *sizes
+            )
 
         m, n, k = extent(self.rows), extent(self.columns) // self.parts, sizes.terms // self.parts
         return Routine(f"kernel contract {m}x{n}x{k}{f', {count} times' * (count > 1)}", emit)
 
 
-class _Writer:
-    """Writes the kernel. A task takes `share` blocks, each of some rows and some columns of one matrix."""
+def _write(b: Builder, given: Pointer, task: Value, _: Value, dtype: DType, height: int) -> None:
+    """A task takes `share` blocks, each of some rows and some columns of one matrix."""
+    writer, blocks, share = _Writer(b, given, dtype, height), given[10], given[11]
+    with b.loop(task * share, _least(task * share + share, blocks), once=True) as block:
+        writer.block(block)
 
-    def __init__(self, b: Builder, given: Pointer, task: Value, _: Value, dtype: DType, height: int) -> None:
+
+class _Writer:
+    def __init__(self, b: Builder, given: Pointer, dtype: DType, height: int) -> None:
         self.b, self.height, self.complex, self.real = b, height, is_complex(dtype), real_of(dtype)
         self.lanes = lanes = vector_lanes(self.real)
-        batch, self.rows, self.columns, of_a, of_b, of_copy = (given[i].pointer(int32) for i in range(3, 9))
-        self.signs, blocks, share = given[9].pointer(self.real, lanes), given[11], given[12]
-        sizes = given[10].pointer(int64)
-        tiles, panels, terms, depth, tiles_each, panels_each, down, across, copies = (
-            sizes[i] for i in range(len(_Sizes._fields))
-        )
-        packed = b.array(self.real, _BLOCK_BYTES // (lanes * self.real.itemsize), lanes)
-        copied, self.spilled = (
-            b.array(self.real, _DEPTH * height),
-            b.array(self.real, height * _VECTORS, lanes),
-        )
+        self.tensors = [given[i].pointer(self.real) for i in range(3)]
+        tables = [given[i].pointer(int32) for i in range(3, 9)]
+        self.batch, self.rows, self.columns, self.of_a, self.of_b, self.of_copy = tables
+        self.signs = given[9].pointer(self.real, lanes)
+        self.sizes = [given[12 + i] for i in range(len(_Sizes._fields))]
+        self.packed = b.array(self.real, _BLOCK_BYTES // (lanes * self.real.itemsize), lanes)
+        self.copied = b.array(self.real, _DEPTH * height)
+        self.spilled = b.array(self.real, height * _VECTORS, lanes)
 
-        with b.loop(task * share, (task * share + share).intrinsic("smin", blocks), once=True) as block:
-            matrix, top, left = block // across // down, block // across % down, block % across
-            x, y, out = (given[i].pointer(self.real) + batch[3 * matrix + i].astype(int64) for i in range(3))
-            top, left = top * tiles_each, left * panels_each
-            bottom, right = (
-                (top + tiles_each).intrinsic("smin", tiles),
-                (left + panels_each).intrinsic("smin", panels),
-            )
-            with self.steps(terms, depth) as first:
-                count = (terms - first).intrinsic("smin", depth)
-                with (
-                    b.loop(0, count, _STRIP, once=True) as k,
-                    b.loop(left * _VECTORS, right * _VECTORS, once=True) as vector,
-                ):
-                    start = ((vector // _VECTORS - left) * count + k) * _VECTORS + vector % _VECTORS
-                    self.copy_columns(
-                        packed + start, y, vector, of_b + first + k, (count - k).intrinsic("smin", _STRIP)
+    def block(self, number: Value) -> None:
+        tiles, panels, terms, depth, tiles_each, panels_each, down, across, copies = self.sizes
+        b, height, matrix = self.b, self.height, number // across // down
+        x, y, out = (start + self.batch[3 * matrix + i].astype(int64) for i, start in enumerate(self.tensors))
+        top, left = number // across % down * tiles_each, number % across * panels_each
+        bottom, right = _least(top + tiles_each, tiles), _least(left + panels_each, panels)
+        with b.loop(0, (terms + depth - 1) // depth, once=True) as layer:
+            first = layer * depth
+            count = _least(terms - first, depth)
+            with (
+                b.loop(0, count, _STRIP, once=True) as k,
+                b.loop(left * _VECTORS, right * _VECTORS, once=True) as vector,
+            ):
+                target = (
+                    self.packed + ((vector // _VECTORS - left) * count + k) * _VECTORS + vector % _VECTORS
+                )
+                self.copy_columns(target, y, vector, self.of_b + first + k, _least(count - k, _STRIP))
+            with b.loop(top, bottom, once=True) as tile:
+                entry = self.rows + tile * (2 * height + 2)
+                rows = [x + entry[i].astype(int64) for i in range(height)]
+                with b.when(copies != 0):
+                    self.copy_rows(self.copied, rows, entry[2 * height] != 0, self.of_a + first, count)
+                rows = [_either(copies != 0, self.copied + i, row) for i, row in enumerate(rows)]
+                terms_at = _either(copies != 0, self.of_copy, self.of_a + first)
+                with b.loop(left, right, once=True) as panel:
+                    sums = self.multiply(
+                        rows, terms_at, self.packed + (panel - left) * count * _VECTORS, count
                     )
-                with b.loop(top, bottom, once=True) as tile:
-                    entry = self.rows + tile * (2 * height + 2)
-                    rows = [x + entry[i].astype(int64) for i in range(height)]
-                    with b.when(copies != 0):
-                        self.copy_rows(copied, rows, entry[2 * height] != 0, of_a + first, count)
-                    rows = [_either(copies != 0, copied + i, row) for i, row in enumerate(rows)]
-                    terms_at = _either(copies != 0, of_copy, of_a + first)
-                    with b.loop(left, right, once=True) as panel:
-                        sums = self.multiply(
-                            rows, terms_at, packed + (panel - left) * count * _VECTORS, count
-                        )
-                        self.store(out, entry + height, panel, sums, first > 0)
-
-    @contextmanager
-    def steps(self, stop: Value, step: Value) -> Iterator[Value]:
-        with self.b.loop(0, (stop + step - 1) // step, once=True) as i:
-            yield i * step
+                    self.store(out, entry + height, panel, sums, first > 0)
 
     def column_entry(self, vector: Value) -> Pointer:
         return self.columns + vector * (2 * self.lanes + 2)
@@ -303,6 +300,10 @@ class _Writer:
                             start[column] = spilled[i * _VECTORS * lanes + j]
                         else:
                             spilled[i * _VECTORS * lanes + j] += start[column]
+
+
+def _least(a: Value, b: Value | int) -> Value:
+    return a.intrinsic("smin", b)
 
 
 def _either(condition: Value, first: Pointer, second: Pointer) -> Pointer:

@@ -60,7 +60,9 @@ def _as_matvec(equation: Equation, least: int) -> _Matvec | None:
 class _Products:
     def __init__(self, program: Program, target: Target) -> None:
         self.target, self.constants = target, dict(program.constants)
-        self.makers = {y: equation for equation in program.equations for y in equation.outputs}
+        self.makers: dict[Atom, Equation] = {
+            y: equation for equation in program.equations for y in equation.outputs
+        }
         self.uses = Counter(
             [*program.outputs, *(x for equation in program.equations for x in equation.inputs)]
         )

@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from pullback.core.dtypes import INEXACT
@@ -112,7 +112,8 @@ def by_contractions(
         if kind is Kind.KEEP:
             made.append(state)
             continue
-        shape, before, after, small, covered = [], [], [], [], state.size
+        shape, before, after = list[int](), list[Hashable](), list[Hashable]()
+        small, covered = list[tuple[int, int, Hashable]](), state.size
         for i, (size, stride, of_t, of_s) in enumerate(reversed(wires)):
             shape += covered // (size * stride), size
             before += ("gap", i), ("s", i)

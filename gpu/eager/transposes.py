@@ -76,7 +76,7 @@ def product(engine: CudaDevice, signature: Signature) -> Apply:
                     for term, order in zip(terms, orders)
                 ]
                 others[orders] = plan_for(contract_op, operands, params | {"labels": (*terms, out)}).apply
-            return others[orders](*operands)
+            return others[orders](*operands)  # type: ignore[no-any-return]
         run = run or multiplier(engine, signature)
         return Tensor(run(a.data, b.data), result, engine)
 

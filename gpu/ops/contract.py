@@ -75,9 +75,7 @@ def library_step(
     arrangement = arrange(labels, sizes, conj, dtype)
     gemm, permutations = arrangement.gemm, arrangement.permutations
     slices = slices_of_sum(gemm, engine.multiprocessors)
-    multiply = (
-        _bind_sliced(engine, gemm, dtype, slices) if slices > 1 else bind_gemm(engine.cublas, gemm, dtype)
-    )
+    multiply = _bind_sliced(engine, gemm, dtype, slices)
 
     def copier(step: Step) -> Callable[[int, int], object]:
         return lambda source, target: step.run(source, target, 0)
@@ -85,10 +83,7 @@ def library_step(
     copies = [copier(permute.plan(engine, p.source, axes=p.axes)) for p in permutations]
 
     def run(a: int, b: int, out: int, scratch: int) -> None:
-        room = scratch + arrangement.scratch
-        arrangement.run(
-            partial(multiply, scratch=room) if slices > 1 else multiply, copies, (a, b, out), scratch
-        )
+        arrangement.run(partial(multiply, scratch + arrangement.scratch), copies, (a, b, out), scratch)
 
     moved = "".join(f", permuting {('a', 'b', 'the result')[p.tensor]}" for p in permutations)
     size = arrangement.scratch + (slices > 1) * (slices + 1) * gemm.m * gemm.n * dtype.itemsize
@@ -106,20 +101,23 @@ def slices_of_sum(gemm: Gemm, multiprocessors: int) -> int:
 
 def _bind_sliced(engine: CudaEngine, gemm: Gemm, dtype: DType, slices: int) -> Callable[..., None]:
     """A batch of equal slices, one more product for any terms left over, and then their sum."""
+    if slices == 1:
+        whole = bind_gemm(engine.cublas, gemm, dtype)
+        return lambda _, a, b, out: whole(a, b, out)
     (ldx, ldy, _), size, item = gemm.leading, gemm.m * gemm.n, dtype.itemsize
     steps = ldx if gemm.ops[0] == PLAIN else 1, 1 if gemm.ops[1] == PLAIN else ldy
     each = gemm.k // slices // 4 * 4  # which keeps the slices aligned
-    count, left_over = slices, gemm.k - slices * each
-    loop = Axis(count, (each * steps[0], each * steps[1], size))
+    left_over = gemm.k - slices * each
+    loop = Axis(slices, (each * steps[0], each * steps[1], size))
     batch = bind_gemm(engine.cublas, gemm._replace(k=each, loops=(loop,)), dtype)
     last = bind_gemm(engine.cublas, gemm._replace(k=left_over), dtype)
-    skip_a, skip_b = (count * each * step * item for step in (steps[::-1] if gemm.swapped else steps))
-    total = engine.bind(add_slices(dtype, size, count + bool(left_over)))
+    skip_a, skip_b = (slices * each * step * item for step in (steps[::-1] if gemm.swapped else steps))
+    total = engine.bind(add_slices(dtype, size, slices + bool(left_over)))
 
-    def multiply(a: int, b: int, out: int, scratch: int) -> None:
+    def multiply(scratch: int, a: int, b: int, out: int) -> None:
         batch(a, b, scratch)
         if left_over:
-            last(a + skip_a, b + skip_b, scratch + count * size * item)
+            last(a + skip_a, b + skip_b, scratch + slices * size * item)
         total(scratch, out)
 
     return multiply

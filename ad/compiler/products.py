@@ -19,10 +19,11 @@ from pullback.core.tensor import Tensor
 from pullback.ops import assemble, scalar, views
 from pullback.ops.contract import contract_op, multiplied_and_summed
 from pullback.ops.elementwise import Elementwise
-from pullback.ops.gemm import by_role, offsets, strided_axes
+from pullback.ops.gemm import by_role, extent, offsets, strided_axes
 from pullback.ops.gram import ALONG_COLUMNS, ALONG_ROWS, gram_product
 
 _MAX_BETWEEN = 64  # elementwise ops between two products that may share a kernel
+_ALONE = 4  # times the size at which two products gain by fusing, one does by itself
 _MIN_ROWS = 64  # of a matrix, beside which a few more rows of sums or of indices cost little
 _MIN_SAVING = 4  # the size of outer products over that of their factors, which pays for looking those up
 
@@ -137,6 +138,27 @@ class _Products:
                     return [other]
         return None
 
+    def open_sum(self, equation: Equation) -> None:
+        """Leaves to the fuser a large product that is a weighted sum along rows, or along columns."""
+        if equation.op is not contract_op or id(equation) in self.replaced:
+            return
+        first = equation.inputs[0].spec.size >= equation.inputs[1].spec.size
+        largest = equation.inputs[not first]
+        if largest.spec.size < _ALONE * self.target.min_fused_matrix or not is_inexact(largest.spec.dtype):
+            return
+        made = self.makers.get(self.base(largest))
+        if made and isinstance(made.op, Elementwise) and self.uses[made.outputs[0]] > 1:
+            return  # it is stored anyway, and its kernel may need other rows than this sum does
+        axes = strided_axes(equation.params["labels"], _sizes(equation))
+        axes.sort(key=lambda axis: axis.strides[not first])
+        summed = [i for i, axis in enumerate(axes) if not axis.strides[2]]
+        strides = [[axis.strides[i] for axis in axes if axis.strides[i]] for i in range(3)]
+        in_order = extent(axes) == largest.spec.size and all(steps == sorted(steps) for steps in strides)
+        if in_order and (summed == [0] or (summed == [1] and len(axes) == 2)):
+            self.replace(
+                equation, functools.partial(multiplied_and_summed, **equation.params), equation.inputs
+            )
+
     def outer_product(self, part: Atom) -> Equation | None:
         """What makes `part`, if each of its rows is an outer product that nothing else reads."""
         made = self.makers.get(product := self.base(part, alone=True))
@@ -202,6 +224,8 @@ def open_products(program: Program, target: Target) -> Program:
         products.share_matrix(equation)
         if equation.op is assemble.concatenate and target.gathers_freely:
             products.spare_outer_products(equation)
+    for equation in program.equations:
+        products.open_sum(equation)
     if not products.replaced:
         return program
     equations = [new for old in program.equations for new in products.replaced.get(id(old), [old])]

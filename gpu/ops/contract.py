@@ -57,7 +57,7 @@ def library_time(problem: Problem, labels: Labels, sizes: Sizes) -> float:
     blocks = extent(gemm.loops) * ceil_div(gemm.m, 32) * ceil_div(gemm.n, 32)
     if gemm.loops and gemm.k > 256:  # it does not split the sums of a batch, so a few leave the device idle
         blocks = max(blocks, 4 * problem.multiprocessors)
-    block = 32 * 32 * max(gemm.k + 8, 80) if min(gemm.m, gemm.n) > 1 else 32 * 8 * (gemm.k + 8)
+    block = 32 * 32 * max(gemm.k + 8, 80) if min(gemm.m, gemm.n) > 1 else 32 * 8 * max(gemm.k + 8, 90)
     work = blocks * block * (4 if is_complex(problem.dtype) else 1)
     terms = blocks * 32 * 32 * gemm.k if min(gemm.m, gemm.n) > 1 else extent(problem.axes)
     strides = [*gemm.leading, *(stride for loop in gemm.loops for stride in loop.strides)]

@@ -63,9 +63,23 @@ def test_the_matrix_is_read_once(dtype):
         assert steps(f, 5000, 300, dtype) == ["fused"]
 
 
+@pytest.mark.parametrize(
+    ("subscripts", "kernel"),
+    [("ijk,k->ij", "fused"), ("i,ijk->jk", "fused"), ("ijk,ik->ij", "fused"), ("ijk,ijk->", "fused")]
+    + [("ijk,k->ji", "contract"), ("ijk,j->ik", "contract"), ("ijk,kl->ijl", "contract")],
+)
+def test_a_large_weighted_sum_is_fused(subscripts, kernel, device):
+    sizes, rng = {"i": 701, "j": 60, "k": 101, "l": 2}, np.random.default_rng(0)
+    a, b = (rng.random([sizes[k] for k in term], "float32") for term in subscripts.split("->")[0].split(","))
+    program = simplify(pb.make_program(lambda a, b: pb.einsum(subscripts, a, b), a, b))
+    assert [e.op.name for e in schedule(program, CUDA).equations if e.op.name != "reshape"] == [kernel]
+    (actual,) = open_products(program, CUDA).evaluate(pb.asarray(a), pb.asarray(b))
+    assert_close(actual, np.einsum(subscripts, a, b, dtype=float))
+
+
 def test_a_wide_product_that_is_needed_again_stays():
-    assert steps(lambda xp, a, v, w: ((y := a @ v) @ a, y), 300, 20_001) == ["contract"] * 2
-    assert steps(lambda xp, a, v, w: ((y := a @ v) / y.sum()) @ a, 300, 20_001) == ["contract"] * 2
+    assert steps(lambda xp, a, v, w: ((y := a @ v) @ a, y), 300, 20_001) == ["fused"] * 2
+    assert steps(lambda xp, a, v, w: ((y := a @ v) / y.sum()) @ a, 300, 20_001) == ["fused"] * 2
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,6 @@ class Fortran(enum.Enum):
     LACPY = "lapack", "lacpy"
     LARFB = "lapack", "larfb"
     LASET = "lapack", "laset"
-    LASWP = "lapack", "laswp"
     ORGQR = "lapack", "orgqr", "ungqr"
     POTRF = "lapack", "potrf"
     SYEVD = "lapack", "syevd", "heevd"

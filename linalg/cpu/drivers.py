@@ -12,15 +12,15 @@ import numpy as np
 
 from pullback.extend import is_complex, native, real_of
 from pullback.linalg.cpu import helpers
+from pullback.linalg.cpu.helpers import PANEL
 from pullback.linalg.cpu.script import Block, Script
 from pullback.linalg.primitives import Vectors
 
 Fortran = native.Fortran
 
-_PANEL = 64  # the columns that LAPACK works on at once, given the room
 _REFLECTIONS = 32  # that are applied together
 # The sides of an LU at which LAPACK's threads gain little, and go on spinning afterwards.
-_SHARED_LU = range(4 * _PANEL, 24 * _PANEL + 1)
+_SHARED_LU = range(4 * PANEL, 24 * PANEL + 1)
 _MAX_LENGTH = np.iinfo(np.int32).max
 
 
@@ -38,43 +38,42 @@ def lu(s: Script, a: Block, packed: Block, pivots: Block, permutation: Block, in
 
     At each stage, every later panel takes in the one that was just factored, and the first is factored next.
     """
-    (m, n), x = a.shape, s.matrix(a.dtype, *a.shape)
-    width = _PANEL if s.shared and m == n and n in _SHARED_LU else n
-    panels = [slice(j, min(j + width, n)) for j in range(0, n, width)]
-
-    def swap(columns: slice, steps: slice) -> None:
-        s.call(
-            Fortran.LASWP, x[:, columns].shape[1], x[:, columns], m, steps.start + 1, steps.stop, pivots, 1
-        )
+    m, n = a.shape
+    width = PANEL if s.shared and m == n and n in _SHARED_LU else n
+    panels, work = [slice(j, min(j + width, n)) for j in range(0, n, width)], s.matrix(a.dtype, m, width)
 
     def take_in(done: slice, columns: slice) -> None:
-        top, below = x[done, columns], x[done.stop :, columns]
-        swap(columns, done)
-        s.call(Fortran.TRSM, *"LLNU", *top.shape, 1.0, x[done, done], m, top, m)
-        s.call(Fortran.GEMM, *"NN", *below.shape, width, -1.0, x[done.stop :, done], m, top, m, 1.0, below, m)
+        """BLAS sees the transposes."""
+        top, below = packed[done, columns].T, packed[done.stop :, columns].T
+        s.help(helpers.swap_rows, packed[:, columns], pivots, numbers=(done.start, done.stop))
+        s.call(Fortran.TRSM, *"RUNU", *top.shape, 1.0, packed[done, done], n, top, n)
+        factors = top, n, packed[done.stop :, done], n
+        s.call(Fortran.GEMM, *"NN", *below.shape, width, -1.0, *factors, 1.0, below, n)
 
-    for i, panel in enumerate(panels):
-        for columns in panels[i:]:
-            s.task()
-            if i:
-                take_in(panels[i - 1], columns)
-            else:
-                s.copy(x[:, columns], a[:, columns])
-            if columns == panel:
-                rest = x[panel.start :, panel]
-                s.call(Fortran.GETRF, *rest.shape, rest, m, pivots[:, panel], info)
-                if i:
-                    s.help(helpers.add, pivots[:, panel], numbers=(panel.start,))
-        if width < n:
-            s.stage()
-    for panel in panels:
-        if panel.stop < n:
-            s.task()
-            swap(panel, slice(panel.stop, n))
-        s.copy(packed[:, panel], x[:, panel])
-    if width < n:
+    def factor(source: Block, panel: slice) -> None:
+        rest = work[panel.start :, : panel.stop - panel.start]
+        s.copy(rest, source[panel.start :, panel])
+        s.call(Fortran.GETRF, *rest.shape, rest, m, pivots[:, panel], info)
+        s.help(helpers.add, pivots[:, panel], numbers=(panel.start - 1,))
+        s.copy(packed[panel.start :, panel], rest)
+
+    factor(a, panels[0])
+    for columns in panels[1:]:
+        s.task()
+        s.copy(packed[:, columns], a[:, columns])
+    for i, panel in enumerate(panels[1:], 1):
         s.stage()
-    s.help(helpers.add, pivots, numbers=(-1,))
+        take_in(panels[i - 1], panel)
+        factor(packed, panel)
+        for columns in panels[i + 1 :]:
+            s.task()
+            take_in(panels[i - 1], columns)
+    if width < n:  # each panel catches up with the swaps that came after it
+        s.stage()
+        for panel in panels[:-1]:
+            s.task()
+            s.help(helpers.swap_rows, packed[:, panel], pivots, numbers=(panel.stop, n))
+        s.stage()
     s.help(helpers.follow_swaps, pivots, permutation)
     s.help(helpers.find_extreme, packed.diagonal, info)
     with s.when(info):
@@ -195,7 +194,7 @@ def qr(s: Script, a: Block, *results: Block, vectors: Vectors) -> None:
 def pivoted_qr(s: Script, a: Block, *results: Block, vectors: Vectors) -> None:
     (m, n), k, (r, order) = a.shape, min(a.shape), results[-2:]
     inner, tau, ignored = r.shape[0], s.matrix(a.dtype, k), s.matrix(s.integer, 1)
-    x, work = s.matrix(a.dtype, m, max(n, inner)), _workspace(s, a, (_PANEL + 2) * (max(n, inner) + 1))
+    x, work = s.matrix(a.dtype, m, max(n, inner)), _workspace(s, a, (PANEL + 2) * (max(n, inner) + 1))
     s.copy(x[:, :n], a)
     zeros = replace(order, dtype=np.dtype(f"f{order.dtype.itemsize}"))  # they leave every column free to move
     s.call(Fortran.LASET, "A", n, 1, 0.0, 0.0, zeros, n)
@@ -216,7 +215,7 @@ def eigh(s: Script, a: Block, w: Block, *rest: Block, vectors: bool) -> None:
     if is_complex(a.dtype):
         s.call(Fortran.LASET, "A", 1, n, 0.0, 0.0, x.diagonal.part(1), 2 * (n + 1))
     s.help(helpers.screen, x.T, info)
-    length = 2 * n * n * vectors + (_PANEL + 8) * n + 8  # LAPACK's least, and room for panels
+    length = 2 * n * n * vectors + (PANEL + 8) * n + 8  # LAPACK's least, and room for panels
     work, integers = _workspace(s, a, length), (s.matrix(s.integer, 5 * n + 3), 5 * n + 3)
     reals = _workspace(s, w, length) if is_complex(a.dtype) else ()
     with s.when(info, nonzero=False):
@@ -229,7 +228,7 @@ def svd(s: Script, a: Block, *results: Block, vectors: Vectors) -> None:
     (m, n), k, info, wanted = a.shape, min(a.shape), results[-1], vectors != "none"
     bases = [results[0], results[2]] if wanted else [a[:1, :1]] * 2
     x, u, vh = (s.matrix(a.dtype, *like.shape) for like in (a, *bases))
-    length = (5 * k * k + m * n) * wanted + (_PANEL + 16) * (m + n)
+    length = (5 * k * k + m * n) * wanted + (PANEL + 16) * (m + n)
     spaces = *_workspace(s, a, length), *_reals(s, a, 2 * length)
     problem = m, n, x, m, results[wanted], *u.fortran, *vh.fortran, *spaces
     job = {"none": "N", "reduced": "S", "complete": "A"}[vectors]
@@ -255,7 +254,7 @@ def eig(s: Script, a: Block, w: Block, *rest: Block, vectors: bool) -> None:
     n, x, info, real = a.shape[0], s.by_columns(a), rest[-1], not is_complex(a.dtype)
     parts = [s.matrix(a.dtype, n).T for _ in range(2)] if real else [w]
     unit, v = s.matrix(w.dtype, 1), s.matrix(a.dtype, *((n, n) if vectors else (1, 1)))
-    spaces = *_workspace(s, a, 2 * _PANEL * (n + 2 * _PANEL)), *_reals(s, a, 2 * n)
+    spaces = *_workspace(s, a, 2 * PANEL * (n + 2 * PANEL)), *_reals(s, a, 2 * n)
     s.help(helpers.screen, a, info)
     with s.when(info, nonzero=False):
         s.help(helpers.into_range, x.T, unit)
@@ -273,7 +272,7 @@ def eig(s: Script, a: Block, w: Block, *rest: Block, vectors: bool) -> None:
 def schur(s: Script, a: Block, t: Block, z: Block, info: Block) -> None:
     n, x, unused = a.shape[0], s.by_columns(a), s.matrix(s.integer, 1)
     w, basis = s.matrix(a.dtype, n), s.matrix(a.dtype, n, n)
-    spaces = *_workspace(s, a, _PANEL * n), *_reals(s, a, n), unused
+    spaces = *_workspace(s, a, PANEL * n), *_reals(s, a, n), unused
     s.help(helpers.screen, a, info)
     with s.when(info, nonzero=False):
         s.call(Fortran.GEES, *"VN", 0, n, x, n, unused, w, basis, n, *spaces, info)

@@ -19,6 +19,8 @@ Builder = native.Builder
 Value = native.Value
 X = TypeVar("X", Array, Value)
 
+PANEL = 64  # the columns that LAPACK works on at once, given the room
+
 
 def _helper(numpy: Callable[..., None]) -> Callable[[Callable[..., None]], Helper]:
     """Decorates the function that writes what `numpy` does."""
@@ -69,6 +71,21 @@ def follow_swaps(b: Builder, pivots: Matrix, order: Matrix) -> None:
         other = _index(pivots, i)
         with b.when((other >= 0) & (other < order.columns)):
             order[0, i], order[0, other] = order[0, other], order[0, i]
+
+
+def _swap_rows(x: Array, pivots: Array, start: int, stop: int) -> None:
+    for i in range(start, stop):
+        _exchange(x, i, pivots[:, 0, i])
+
+
+@_helper(_swap_rows)
+def swap_rows(b: Builder, x: Matrix, pivots: Matrix, start: Value, stop: Value) -> None:
+    """Makes a range of the swaps, in rows that are contiguous and at most `PANEL` long."""
+    spare = b.array(np.dtype(np.uint8), PANEL * x.cells.dtype.itemsize).address
+    with b.loop(start, stop) as i, b.when((other := _index(pivots, i)) != i):
+        first, second = (x.cells.after(row * x.steps[0]).address for row in (i, other))
+        for target, source in ((spare, first), (first, second), (second, spare)):
+            b.call("memcpy", target, source, x.columns * x.cells.dtype.itemsize)
 
 
 def _row_mover(scatter: bool) -> Helper:

@@ -14,7 +14,7 @@ from pullback.linalg.cuda.builder import StepBuilder
 from pullback.linalg.cuda.launches import WARP, ceil_div, kernel, power_of_two, room
 from pullback.linalg.cuda.matrices import Location, Matrices, sample
 
-_MAX_ROWS = 0  # a block has a thread for each
+_MAX_ROWS = 512  # a block has a thread for each
 _CLUSTER, _CLUSTER_ARCHITECTURE = 8, 90  # the most blocks that every such device runs together
 _MAX_CLUSTERS = 16  # a larger batch fills the device by itself, and cuSOLVER's batched routine is as good
 _MAX_ALONE = 128  # rows, above which sharing the columns saves more than the blocks' meetings cost

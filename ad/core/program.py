@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -85,29 +86,39 @@ class Program:
 
         `apply(equation, operands)`, if given, stands in for calling each op.
         """
-        values: dict[Atom, Tensor] = dict(zip(self.inputs, inputs, strict=True))
-        values.update((var, Tensor(array, var.spec, None)) for var, array in self.constants.items())
-
-        def read(atom: Atom) -> Tensor:
-            return atom.tensor if isinstance(atom, Literal) else values[atom]
-
+        values = self._known.copy()
+        values.update(zip(self.inputs, inputs, strict=True))
+        read = values.__getitem__
         with following(inputs):
             for equation, dead in zip(self.equations, self.last_uses):
-                op, operands = equation.op, [read(atom) for atom in equation.inputs]
-                results = apply(equation, operands) if apply else op.unpack(op(*operands, **equation.params))
-                values.update(zip(equation.outputs, results))
+                op, atoms, outputs, params = equation
+                if apply:
+                    values.update(zip(outputs, apply(equation, list(map(read, atoms)))))
+                elif op.multiple:
+                    values.update(zip(outputs, op(*map(read, atoms), **params)))
+                else:
+                    values[outputs[0]] = op(*map(read, atoms), **params)
                 for var in dead:
                     del values[var]
-        return [read(atom) for atom in self.outputs]
+        return list(map(read, self.outputs))
+
+    @cached_property
+    def _known(self) -> dict[Atom, Tensor]:
+        """The values of its constants and literals."""
+        atoms = itertools.chain(self.outputs, *[equation.inputs for equation in self.equations])
+        known: dict[Atom, Tensor] = {atom: atom.tensor for atom in atoms if type(atom) is Literal}
+        return known | {var: Tensor(array, var.spec, None) for var, array in self.constants.items()}
 
     @cached_property
     def last_uses(self) -> list[list[Var]]:
         """For each equation, the variables that nothing after it needs."""
-        needed, dead = set(self.outputs), []
-        for equation in reversed(self.equations):
-            atoms = dict.fromkeys((*equation.inputs, *equation.outputs))
-            dead.append([atom for atom in atoms if isinstance(atom, Var) and atom not in needed])
-            needed.update(atoms)
+        needed, dead = set(self.outputs), list[list[Var]]()
+        for _, inputs, outputs, _ in reversed(self.equations):
+            dead.append(last := [])
+            for atom in (*inputs, *outputs):
+                if atom not in needed and type(atom) is Var:
+                    needed.add(atom)
+                    last.append(atom)
         return dead[::-1]
 
     def pruned(self, keep: Sequence[bool] | None = None) -> Program:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from pullback.core.caching import BoundedCache, held_bytes, params_key
@@ -13,6 +15,8 @@ from pullback.core.spec import Spec
 from pullback.core.state import State, setting, state
 from pullback.core.tensor import Tensor, Trace, Tracer
 from pullback.errors import TracerError
+
+_LONG = 1000  # equations, from which looking for garbage among them takes a quarter of the time
 
 _inferred: BoundedCache[Hashable, tuple[Spec, ...]] = BoundedCache(8192)
 
@@ -51,6 +55,7 @@ class StagingTrace(Trace):
         self._outside: dict[int, tuple[Var, Tensor]] = {}
         self._literal_atoms: dict[Hashable, Literal] = {}
         self._recorded: dict[Hashable, tuple[Var, ...]] = {}
+        self._collector: ExitStack | None = None  # while it records
 
     def atom(self, tensor: Tensor) -> Atom:
         """How the program refers to `tensor`."""
@@ -69,17 +74,24 @@ class StagingTrace(Trace):
         return _infer(op, operands, params, params_key(params) if params else None)
 
     def process(self, op: AnyOp, operands: Sequence[Tensor], params: Params) -> Any:
-        self.check_open()
-        name, inputs = params_key(params) if params else None, tuple(map(self.atom, operands))
+        if self.closed:
+            self.check_open()
+        inputs = tuple(
+            [x.variable if type(x) is Staged and x._trace is self else self.atom(x) for x in operands]
+        )
+        key = op, (name := params_key(params) if params else None), inputs
         try:
-            outputs = self._recorded.get((op, name, inputs))
+            outputs = self._recorded.get(key)
         except TypeError as error:
             raise op.unhashable(error) from None
         if outputs is None:
             outputs = tuple(map(Var, _infer(op, operands, params, name)))
             self.equations.append(Equation(op, inputs, outputs, params))
             if op.is_mergeable(params):
-                self._recorded[op, name, inputs] = outputs
+                self._recorded[key] = outputs
+            if len(self.equations) == _LONG and self._collector and gc.isenabled():
+                gc.disable()
+                self._collector.callback(gc.enable)
         return tuple([Staged(self, var) for var in outputs]) if op.multiple else Staged(self, outputs[0])
 
     def record(
@@ -89,7 +101,7 @@ class StagingTrace(Trace):
         inputs = [Staged(self, Var(like if isinstance(like, Spec) else like.spec)) for like in likes]
         for tracer, like in zip(inputs, likes):
             tracer.weak = isinstance(like, Tensor) and like.weak
-        with self, setting("trace", self):
+        with self, setting("trace", self), ExitStack() as self._collector:
             outputs = [self.atom(tensor) for tensor in f(*inputs)]
         self._recorded.clear()
         constants, captured = {}, {}

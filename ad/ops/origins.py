@@ -41,9 +41,9 @@ _LOGARITHMS = scalar.log, scalar.log2, scalar.log10, scalar.acos, scalar.acosh  
 _FILLS = assemble.concatenate, assemble.unslice, assemble.update_slice, gather.scatter_add, gather.scatter_set
 _REARRANGING = views.reshape, views.transpose, reduce_sum  # their transposes take a mask as it is
 _SUMS = frozenset([*_FILLS, *_REARRANGING, views.broadcast, views.slice_, gather.gather, cumulative_sum])
-_STARTS = frozenset([scalar.square, scalar.where, contract_op, *_SCALINGS, *_EXTREMA, *_FILLS])
+_STARTS = frozenset([scalar.square, scalar.where, contract_op, scalar.multiply, *_EXTREMA, *_FILLS])
 _SHIFTS = frozenset([scalar.add, scalar.subtract])
-_RECORDED = frozenset([*scalar.PUBLIC, scalar.cast, *_QUOTIENTS, *_STARTS, *_SUMS])
+_RECORDED = frozenset([*scalar.PUBLIC, scalar.cast, *_SCALINGS, *_QUOTIENTS, *_STARTS, *_SUMS])
 
 
 class Origin(NamedTuple):

@@ -64,13 +64,15 @@ class _Staged:
 
         with setting("engine", None):
             self._program, self._held = stage(flat, [x.spec for x in (*saved, *without_none(cotangents))])
+        inputs, outputs = self._program.inputs, self._program.outputs
+        only_passes_on = all(atom in inputs for atom in outputs)
+        self._pick = picker([inputs.index(atom) for atom in outputs]) if only_passes_on else None
 
     def runner(self, values: Sequence[Tensor]) -> Callable[..., Tangents]:
         """What runs it on values like these."""
         program, held, found = self._program, self._held, self._found
         run: Callable[..., Sequence[Tensor]] = program.evaluate
-        if all(atom in program.inputs for atom in program.outputs):
-            pick = picker([program.inputs.index(atom) for atom in program.outputs])
+        if pick := self._pick:
             run = lambda *values: pick(values)  # noqa: E731
         elif is_eager([*held, *values]):
             run = plan_for(replay, [*held, *values], {"program": program}, self).apply
@@ -91,12 +93,11 @@ class _Derived:
             self._runs_left -= 1
             with following(values):
                 return self._adjoint(saved, cotangents)
-        return self._runner(saved, cotangents)(*values)
+        return self._staged_for(saved, cotangents).runner(values)(*values)
 
-    def _runner(self, saved: Sequence[Tensor], cotangents: Tangents) -> Callable[..., Tangents]:
+    def _staged_for(self, saved: Sequence[Tensor], cotangents: Tangents) -> _Staged:
         key, self._runs_left = present(cotangents), 0
-        staged = self._staged.get(key) or self._staged.put(key, _Staged(self._adjoint, saved, cotangents))
-        return staged.runner([*saved, *without_none(cotangents)])
+        return self._staged.get(key) or self._staged.put(key, _Staged(self._adjoint, saved, cotangents))
 
     def on_plain(self) -> NodePull:
         runners: dict[Hashable, Callable[..., Tangents]] = {}
@@ -109,7 +110,7 @@ class _Derived:
             if key not in runners:
                 if self._runs_left > 0:
                     return self(saved, cotangents)
-                runners[key] = self._runner(saved, cotangents)
+                runners[key] = self._staged_for(saved, cotangents).runner([*saved, cotangent])
             return runners[key](*saved, cotangent)
 
         return pull if self._single else self

@@ -245,12 +245,13 @@ class Tape(boundary.Transform):
     def _once(self, op: AnyOp, operands: Sequence[Any], params: Params) -> Any:
         """Under staging, an op that is repeated on the same operands is pulled back only once."""
         key = (op, params_key(params) if params else None, state.trace, *map(_identity, operands))
-        if key not in self._staged:
+        if (found := self._staged.get(key)) is None:
             primals = [x.primal if x._trace is self else x for x in operands]
             parents = [x.node for x in operands if x._trace is self]
-            self._staged[key] = self._planning(op, operands, params, primals, parents, None), operands
-            return self._staged[key][0]
-        y = self._staged[key][0]
+            y = self._planning(op, operands, params, primals, parents, None)
+            self._staged[key] = y, operands
+            return y
+        y = found[0]
         return Taped(self, y.primal, y.node) if y._trace is self else y
 
     def _planning(
@@ -274,10 +275,12 @@ class Tape(boundary.Transform):
         pullback = pullback_of(op, primals, params, active)
         if pullback is None:
             return op.require(op.decomposition, "jvp or vjp")(*operands, **params)
-        if is_eager(primals) and not (op.multiple or op.compiled):
+        if not (op.multiple or op.compiled) and key and is_eager(primals):
             plan = _Plan(plan_for(op, primals, params).apply, pullback.on_plain())
             _plans.put(key, plan)
             result: Any = plan.apply(*primals)
+        elif state.trace.level and not any(x.form for x in primals):
+            result = op.dispatch(*primals, **params)  # the taped result has the form, and this needs none
         else:
             result = op(*primals, **params)
         pull = state.debug(op, pullback.pull) if state.debug else pullback.pull

@@ -1,5 +1,7 @@
 """Under `jit`, what is computed twice is also pulled back only once."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -42,3 +44,14 @@ def test_literals_that_compare_equal_stay_apart(device):
         return pb.copysign(x, 0.0) + 3 * pb.copysign(x, -0.0)
 
     assert_close(pb.jit(pb.value_and_grad(f))(1.0), (np.float64(-2), np.float64(-2)))
+
+
+def test_a_long_trace_that_fails_leaves_the_collector_running():
+    def f(x):
+        for _ in range(1100):
+            x = pb.sin(x)
+        return bool(x)
+
+    with pytest.raises(pb.TracerError):
+        pb.jit(f)(1.0)
+    assert gc.isenabled()

@@ -11,6 +11,7 @@ from pullback import Tensor
 from pullback.extend import INEXACT, as_size, following
 from pullback.sparse.linalg import refinement
 from pullback.sparse.linalg.operators import Map, adjoint_of, is_function, on_space, square_operator
+from pullback.sparse.linalg.recurrences import unwatched
 from pullback.sparse.linalg.refinement import Method, Solution
 from pullback.sparse.linalg.vectors import norm
 from pullback.sparse.ops import family
@@ -90,8 +91,8 @@ def _solve(method: Method, A: Any, b: Any, options: _Options) -> tuple[Any, Tens
             return pb.custom_linear_solve(f, y, *solvers, has_aux=True)  # type: ignore[no-any-return]
 
         def watch(x: Tensor, residual: Tensor) -> None:
-            if callback:
-                pb.debug.callback(callback, residual if reports_residual else space.unpack(x))
+            assert callback
+            pb.debug.callback(callback, residual if reports_residual else space.unpack(x))
 
         if options.suit_derivatives():
             x, info = linear(rtol, apply, right)
@@ -102,7 +103,12 @@ def _solve(method: Method, A: Any, b: Any, options: _Options) -> tuple[Any, Tens
             lambda x: apply(x) - right,
             space.zeros(),
             lambda *_: forward(
-                rtol, lambda v: pb.stop_gradient(apply(v)), fixed, atol=atol, x0=guess, watch=watch
+                rtol,
+                lambda v: pb.stop_gradient(apply(v)),
+                fixed,
+                atol=atol,
+                x0=guess,
+                watch=watch if callback else unwatched,
             ),
             lambda g, y: linear(tight, g, y)[0],
             has_aux=True,

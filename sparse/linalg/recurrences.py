@@ -17,6 +17,14 @@ from pullback.sparse.linalg.vectors import eps, length, real_dot
 
 Watch = Callable[[Tensor, Tensor], None]
 
+# On a GPU the turn of a loop takes as long as a pass over millions of entries, so steps share one. The last
+# turn may then have idle steps, which only a large system's many others make up for.
+_STEPS_A_TURN, _LARGE = 2, 1 << 14
+
+
+def unwatched(x: Tensor, size: Tensor) -> None:
+    """The `watch` that wants nothing."""
+
 
 class Pass(NamedTuple):
     x: Tensor
@@ -42,28 +50,34 @@ def cg(
     apply: Map, precondition: Map | None, b: Tensor, target: Tensor, max_steps: Tensor, watch: Watch
 ) -> Pass:
     """Conjugate gradients."""
+    goal = target * target
 
     def preconditioned(residual: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         z = precondition(residual) if precondition else residual
         return z, real_dot(residual, z), real_dot(residual, residual) if precondition else None
 
     def step(s: _Cg) -> _Cg:
-        image = apply(s.direction)
-        curvature = real_dot(s.direction, image)
-        alpha = pb.where(curvature <= 0, 0, s.weight / curvature)
+        image, live = apply(s.direction), goes_on(s)
+        curvature = pb.where(live, real_dot(s.direction, image), s.curvature)
+        alpha = pb.where(~live | (curvature <= 0), 0, s.weight / curvature)
         residual = s.residual - alpha * image
         z, weight, plain = preconditioned(residual)
-        direction = z + (weight / s.weight) * s.direction
-        new = _Cg(s.steps + 1, s.x + alpha * s.direction, residual, direction, weight, plain, curvature)
+        direction = z + pb.where(live, weight / s.weight, 0) * s.direction
+        new = _Cg(s.steps + live, s.x + alpha * s.direction, residual, direction, weight, plain, curvature)
         watch(new.x, pb.sqrt(new.square))
         return new
 
+    def turn(s: _Cg) -> _Cg:
+        for _ in range(_STEPS_A_TURN):
+            s = step(s)
+        return s
+
     def goes_on(s: _Cg) -> Tensor:
-        return (s.steps < max_steps) & (s.square > target * target) & (s.curvature > 0) & (s.weight > 0)
+        return (s.steps < max_steps) & (s.square > goal) & (s.curvature > 0) & (s.weight > 0)
 
     start = _Cg(pb.asarray(0), pb.zeros_like(b), b, *preconditioned(b), pb.ones_like(target))
-    end = pb.while_loop(goes_on, step, start)
-    return Pass(end.x, end.steps, (end.curvature <= 0) | ((end.weight <= 0) & (end.square > target * target)))
+    end = pb.while_loop(goes_on, turn if watch is unwatched and b.size >= _LARGE else step, start)
+    return Pass(end.x, end.steps, (end.curvature <= 0) | ((end.weight <= 0) & (end.square > goal)))
 
 
 class _Minres(NamedTuple):

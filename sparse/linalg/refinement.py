@@ -81,7 +81,7 @@ def solve(
     x0: Tensor | None = None,
     precondition: Map | None = None,
     stand_in: Map | None = None,
-    watch: recurrences.Watch | None = None,
+    watch: recurrences.Watch = recurrences.unwatched,
     name: str = "",
     advice: str = "raise maxiter or rtol, or pass a preconditioner M",
 ) -> Solution:
@@ -105,11 +105,11 @@ def solve(
         goal = pb.maximum(target, eps(b) * s.size) * pb.where(s.steps > 0, 0.5, 1).astype(size.dtype)
 
         def shown(step: Tensor, left: Tensor) -> None:
-            if watch:
-                watch((s.x + step * (scale * part)) * unit, left * part / size)
+            watch((s.x + step * (scale * part)) * unit, left * part / size)
 
+        seen = watch if watch is recurrences.unwatched else shown
         found = method.run(
-            lambda v: inner(v) * scale, improve, s.residual / part, goal / part, max_steps - s.steps, shown
+            lambda v: inner(v) * scale, improve, s.residual / part, goal / part, max_steps - s.steps, seen
         )
         x = s.x + found.x * (scale * part)
         residual = b - apply(x)

@@ -109,6 +109,15 @@ def test_a_start_and_a_loose_tolerance_leave_the_derivative_alone():
         assert_close(pb.grad(lambda b, o=options: 1e-20 * pb.sum(cg(matrix, b, **o)[0]))(b), expected, 1e-5)
 
 
+@pytest.mark.parametrize("levels", [1, 2, 3])
+def test_cg_on_a_large_system_stops_within_a_turn(levels, device):
+    """It needs a step for each level, and takes several in a turn."""
+    diagonal, b = 1.0 + pb.arange(1 << 14) % levels, pb.ones(1 << 14)
+    assert_close(cg(lambda v: diagonal * v, b, maxiter=levels)[0], 1 / diagonal)
+    with pytest.raises(pb.ConvergenceError, match=f"after {levels} steps"):
+        cg(lambda v: (diagonal + pb.arange(1 << 14) % 7) * v, b, maxiter=levels)[0].tolist()
+
+
 def test_a_nearly_symmetric_operator_gets_its_own_adjoint():
     a = laplacian(3).toarray() + 1e-3 * np.eye(9, k=1)
     slope = pb.grad(lambda b: pb.sum(cg(a, b, rtol=1e-12)[0]))(np.arange(9.0))

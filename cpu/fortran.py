@@ -43,7 +43,9 @@ class Fortran(enum.Enum):
     SCAL = "blas", "scal"
     TRSM = "blas", "trsm"
     TRSV = "blas", "trsv"
+    BDSDC = "lapack", "bdsdc"
     GBSV = "lapack", "gbsv"
+    GEBRD = "lapack", "gebrd"
     GEES = "lapack", "gees"
     GEEV = "lapack", "geev"
     GEQP3 = "lapack", "geqp3"
@@ -55,9 +57,13 @@ class Fortran(enum.Enum):
     LACPY = "lapack", "lacpy"
     LARFB = "lapack", "larfb"
     LASET = "lapack", "laset"
+    ORGBR = "lapack", "orgbr", "ungbr"
     ORGQR = "lapack", "orgqr", "ungqr"
+    ORGTR = "lapack", "orgtr", "ungtr"
     POTRF = "lapack", "potrf"
+    STEDC = "lapack", "stedc"
     SYEVD = "lapack", "syevd", "heevd"
+    SYTRD = "lapack", "sytrd", "hetrd"
 
     def __init__(self, library: Literal["blas", "lapack"], real: str, complex_: str | None = None) -> None:
         self._library, self._real, self._complex = library, real, complex_ or real

@@ -6,6 +6,7 @@ row. `primitives.py` says what the results mean.
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +22,9 @@ Fortran = native.Fortran
 _REFLECTIONS = 32  # that are applied together
 # The sides of an LU at which LAPACK's threads gain little, and go on spinning afterwards.
 _SHARED_LU = range(4 * PANEL, 24 * PANEL + 1)
+# The same for eigenvectors and singular vectors. One of our threads divides and conquers, and others form the
+# reduction's unitary matrices meanwhile.
+_SHARED_SPECTRUM = range(96, 323)
 _MAX_LENGTH = np.iinfo(np.int32).max
 
 
@@ -209,6 +213,53 @@ def pivoted_qr(s: Script, a: Block, *results: Block, vectors: Vectors) -> None:
 # LAPACK may hang on a matrix that is not finite, so the spectral drivers fail it unseen.
 
 
+def _is_shared(s: Script, a: Block) -> bool:
+    return (
+        s.shared and a.shape[0] == a.shape[1] and a.shape[0] in _SHARED_SPECTRUM and native.thread_count() > 1
+    )
+
+
+def _made_safe(s: Script, x: Block, info: Block) -> Block:
+    """Brings `x` into range, or clears it if it has failed. Gives the real factor that was taken out."""
+    with s.when(info):
+        s.call(Fortran.LASET, "A", *x.shape, 0.0, 0.0, *x.fortran)
+    s.help(helpers.into_range, x.T, unit := s.matrix(real_of(x.dtype), 1))
+    return unit
+
+
+def _multiply(s: Script, *products: tuple[Block, Block, Block]) -> None:
+    """For each `(out, left, right)`, all square, out = left right. Only `out` is in C order."""
+    n = products[0][0].shape[0]
+    share = (native.blas_shares(n, n**3) or [n])[0]
+    s.stage()
+    for (out, left, right), start in itertools.product(products, range(0, n, share)):
+        s.task()
+        rows = out[start : start + share, :].T
+        s.call(Fortran.GEMM, *"TT", *rows.shape, n, 1.0, right, n, left[start:, :], n, 0.0, rows, n)
+    s.stage()
+
+
+def _shared_eigh(s: Script, x: Block, w: Block, v: Block, info: Block, *spaces: Block | int) -> None:
+    """The steps of syevd."""
+    n = x.shape[0]
+    unit, e, tau, z = (
+        _made_safe(s, x, info),
+        s.matrix(w.dtype, n),
+        s.matrix(x.dtype, n),
+        s.matrix(x.dtype, n, n),
+    )
+    panels, status, ignored = _workspace(s, x, PANEL * n), s.matrix(s.integer, 1), s.matrix(s.integer, 1)
+    s.call(Fortran.SYTRD, "L", n, x, n, w, e, tau, *panels, ignored)
+    s.stage()
+    s.call(Fortran.STEDC, "I", n, w, e, z, n, *spaces, status, dtype=x.dtype)
+    s.task()
+    s.call(Fortran.ORGTR, "L", n, x, n, tau, *panels, ignored)
+    _multiply(s, (v, x, z))
+    s.call(Fortran.SCAL, n, unit, w, 1)
+    with s.when(status):
+        s.help(helpers.add, info, numbers=(1,))
+
+
 def eigh(s: Script, a: Block, w: Block, *rest: Block, vectors: bool) -> None:
     n, x, info = a.shape[0], s.by_columns(a), rest[-1]
     s.clear_below(x.T)  # what is not used need not be finite
@@ -218,10 +269,31 @@ def eigh(s: Script, a: Block, w: Block, *rest: Block, vectors: bool) -> None:
     length = 2 * n * n * vectors + (PANEL + 8) * n + 8  # LAPACK's least, and room for panels
     work, integers = _workspace(s, a, length), (s.matrix(s.integer, 5 * n + 3), 5 * n + 3)
     reals = _workspace(s, w, length) if is_complex(a.dtype) else ()
+    if vectors and _is_shared(s, a):
+        return _shared_eigh(s, x, w, rest[0], info, *work, *reals, *integers)
     with s.when(info, nonzero=False):
         s.call(Fortran.SYEVD, "NV"[vectors], "L", n, x, n, w, *work, *reals, *integers, info)
     if vectors:
         s.copy(rest[0], x)
+
+
+def _shared_svd(s: Script, a: Block, u: Block, values: Block, vh: Block, info: Block) -> Block:
+    """The steps of gesdd for a real square matrix. Gives the flag of their failure."""
+    n, q = a.shape[0], s.by_columns(a)
+    unit, (e, left_tau, right_tau) = _made_safe(s, q, info), (s.matrix(a.dtype, n) for _ in range(3))
+    p, left, right = (s.matrix(a.dtype, n, n) for _ in range(3))
+    panels, status, unused = _workspace(s, a, 2 * PANEL * n), s.matrix(s.integer, 1), s.matrix(s.integer, 1)
+    spaces = s.matrix(a.dtype, 3 * n * n + 4 * n), s.matrix(s.integer, 8 * n)
+    s.call(Fortran.GEBRD, n, n, q, n, values, e, left_tau, right_tau, *panels, unused)
+    s.stage()
+    s.call(Fortran.BDSDC, *"UI", n, values, e, left, n, right, n, unused, unused, *spaces, status)
+    s.task()
+    s.copy(p, q)
+    s.call(Fortran.ORGBR, "Q", n, n, n, q, n, left_tau, *panels, unused)
+    s.call(Fortran.ORGBR, "P", n, n, n, p, n, right_tau, *panels, unused)
+    _multiply(s, (u, q, left), (vh, right, p))
+    s.call(Fortran.SCAL, n, unit, values, 1)
+    return status
 
 
 def svd(s: Script, a: Block, *results: Block, vectors: Vectors) -> None:
@@ -232,16 +304,25 @@ def svd(s: Script, a: Block, *results: Block, vectors: Vectors) -> None:
     spaces = *_workspace(s, a, length), *_reals(s, a, 2 * length)
     problem = m, n, x, m, results[wanted], *u.fortran, *vh.fortran, *spaces
     job = {"none": "N", "reduced": "S", "complete": "A"}[vectors]
-    s.help(helpers.screen, a, info)
-    with s.when(info, nonzero=False):
+
+    def attempt(routine: native.Fortran, *arguments: Block | float | str) -> None:
         s.copy(x, a)
-        s.call(Fortran.GESDD, job, *problem, s.matrix(s.integer, 8 * k), info)
-        with s.when(info):  # divide and conquer fails on some matrices that the QR iteration does not
-            s.copy(x, a)
-            s.call(Fortran.GESVD, job, job, *problem, info)
+        s.call(routine, *arguments, info)
         if wanted:
             s.copy(bases[0], u)
             s.copy(bases[1], vh)
+
+    s.help(helpers.screen, a, info)
+    if wanted and not is_complex(a.dtype) and _is_shared(s, a):
+        failed = _shared_svd(s, a, *results)
+    else:
+        with s.when(info, nonzero=False):
+            attempt(Fortran.GESDD, job, *problem, s.matrix(s.integer, 8 * k))
+        failed = info
+    with s.when(failed):  # divide and conquer fails on some matrices that the QR iteration does not
+        s.help(helpers.screen, a, info)
+        with s.when(info, nonzero=False):
+            attempt(Fortran.GESVD, job, job, *problem)
 
 
 def svd_if_flagged(s: Script, a: Block, *results: Block, vectors: Vectors) -> None:

@@ -65,8 +65,8 @@ def _encode(steps: Sequence[Step], uses: dict[_Use, int], keep: Callable[[bytes]
     for step in steps:
         kind, inner = _CALL, []
         match step:
-            case Call(routine, arguments):
-                words = _numbers(routine.address(dtype := step.dtype))
+            case Call(routine, dtype, arguments):
+                words = _numbers(routine.address(dtype))
                 for x in arguments:
                     words.append(_place(x) if isinstance(x, Block) else (_NUMBER, keep(bytes_of(x, dtype))))
             case Transpose(target, source):

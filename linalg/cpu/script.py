@@ -69,14 +69,11 @@ class Helper(NamedTuple):
 
 
 class Call(NamedTuple):
-    """The routine for the dtype of the first block, which floats take too. All go by reference."""
+    """All arguments go by reference, and floats in the routine's dtype."""
 
     routine: native.Fortran
+    dtype: DType
     arguments: tuple[Block | float | str, ...]
-
-    @property
-    def dtype(self) -> DType:
-        return next(x.dtype for x in self.arguments if isinstance(x, Block))
 
 
 def bytes_of(x: float | str, dtype: DType) -> bytes:
@@ -142,8 +139,12 @@ class Script:
         self.copy(work := self.matrix(a.dtype, *a.shape), a)
         return work
 
-    def call(self, routine: native.Fortran, *arguments: Block | float | str) -> None:
-        self._steps.append(Call(routine, arguments))
+    def call(
+        self, routine: native.Fortran, *arguments: Block | float | str, dtype: DType | None = None
+    ) -> None:
+        """By default, the routine for the dtype of its first block."""
+        dtype = next(x.dtype for x in arguments if isinstance(x, Block)) if dtype is None else dtype
+        self._steps.append(Call(routine, dtype, arguments))
 
     def help(self, helper: Helper, *blocks: Block, numbers: tuple[int, ...] = ()) -> None:
         self._steps.append(Help(helper, blocks, numbers))

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from linalg_cuda.support import normal
+from linalg_cuda.support import assert_close, normal, wide
 
 import pullback as pb
 from pullback.linalg import primitives
-from pullback.linalg.cpu import plans
+from pullback.linalg.cpu import drivers, plans
 
 DTYPES = [np.float64, np.complex64, *(pytest.param(t, marks=pytest.mark.slow) for t in ("f4", "c16"))]
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
@@ -74,3 +74,17 @@ def test_a_triangle_that_lies_by_columns(dtype, columns):
         x = np.asarray(primitives.triangular_solve(flipped, pb.asarray(b if left else b.mT), **options))
         used = t.conj().mT if adjoint else t
         np.testing.assert_allclose(used @ x if left else (x @ used).mT, b, atol=1e-5)
+
+
+def test_spectra_whose_steps_threads_share(monkeypatch, dtype):
+    monkeypatch.setattr(drivers, "_is_shared", lambda script, a: script.shared)
+    a, limits = normal(dtype, 45, 45), np.finfo(dtype)
+    a = a + a.conj().T
+    eigh, svd = (pb.prepare(pb.make_program(f, a)).run for f in (pb.linalg.eigh, pb.linalg.svd))
+    for unit in (1, limits.tiny * 64, limits.max / 4096):
+        (w, v), (u, s, vh) = ([wide(np.asarray(x)) for x in run(a * unit)] for run in (eigh, svd))
+        assert_close(v * (w / unit) @ v.conj().T, a, dtype)
+        assert_close(u * (s / unit) @ vh, a, dtype)
+    for run in (eigh, svd):
+        with pytest.raises(pb.LinAlgError, match="not finite"):
+            run(a * np.nan)

@@ -120,6 +120,27 @@ def _identity(b: Builder, reducer: Reduction | None, dtype: DType) -> Value:
     return b.value(np.inf if reducer is reduce_min else -np.inf, dtype)
 
 
+def _by_lanes(live: Value | None) -> bool:
+    """LLVM splits a gather there anyway, and then takes each address out of a vector."""
+    return live is None and not processor().masks
+
+
+def gather(first: Pointer, stride: Value, lanes: int, live: Value | None) -> Value:
+    if _by_lanes(live):
+        return first.builder.joined([first[stride * lane] for lane in range(lanes)])
+    return first.load(lanes, live, first.builder.vector(range(lanes), int64) * stride)
+
+
+def scatter(first: Pointer, stride: Value | None, x: Value, live: Value | None) -> None:
+    if stride is None:
+        first.store(x)
+    elif _by_lanes(live):
+        for lane in range(x.lanes):
+            first[stride * lane] = x.shuffle([lane])
+    else:
+        first.store(x, live, first.builder.vector(range(x.lanes), int64) * stride)
+
+
 class _Point(NamedTuple):
     """Where the loops are: each pattern's position, and how many lanes are live there."""
 
@@ -215,7 +236,7 @@ class _Kernel:
         return offsets, safe
 
     def _place(self, access: int, at: _Point) -> tuple[Pointer, int, Value | None]:
-        """The first lane's element, the number of parts in an element, and the lanes' offsets if strided."""
+        """The first element, the number of parts in an element, and the stride unless the lanes are dense."""
         buffer, pattern, _ = self.nest.accesses[access]
         parts = 1 + is_complex(self.region.buffers[buffer])
         pointer = (
@@ -223,9 +244,16 @@ class _Kernel:
             + at.safe.get(access, self.offsets[access]) * parts
             + at.positions[pattern] * parts
         )
-        if at.lanes == 1 or self.nest.steps[pattern] != STRIDED:
+        step = self.nest.steps[pattern]
+        if at.lanes == 1 or step in (0, 1):
             return pointer, parts, None
-        return pointer, parts, self.b.vector(range(0, at.lanes * parts, parts), int64) * self.strides[pattern]
+        if step == -1 and at.live is None:
+            return pointer + (1 - at.lanes) * parts, parts, None
+        return pointer, parts, self.b.value(self.strides[pattern]) * parts
+
+    def _lanes(self, access: int, at: _Point) -> range:
+        """The order in which neighbours in memory fill the lanes."""
+        return range(at.lanes)[:: self.nest.steps[self.nest.accesses[access].pattern] or 1]
 
     def positions(self, access: int, at: _Point) -> Value:
         """Each lane's position, or the one that they share."""
@@ -252,23 +280,23 @@ class _Kernel:
         return value.value
 
     def load(self, access: int, part: int, at: _Point) -> Value:
-        pointer, parts, offsets = self._place(access, at)
+        pointer, parts, stride = self._place(access, at)
         if at.lanes == 1 or not self.nest.steps[self.nest.accesses[access].pattern]:
             return pointer[part]
-        if offsets is not None or parts == 1:
-            return (pointer + part).load(at.lanes, at.live, offsets)
-        both = pointer.load(2 * at.lanes, None if at.live is None else 2 * at.live)
-        return both.shuffle(range(part, 2 * at.lanes, 2))
+        if stride is not None:
+            return gather(pointer + part, stride, at.lanes, at.live)
+        both = pointer.load(parts * at.lanes, None if at.live is None else parts * at.live)
+        return both.shuffle(parts * lane + part for lane in self._lanes(access, at))
 
     def store(self, access: int, values: Sequence[Value], at: _Point) -> None:
-        pointer, parts, offsets = self._place(access, at)
+        pointer, parts, stride = self._place(access, at)
         values = [value.astype(pointer.dtype).spread(at.lanes) for value in values]
-        if parts == 1 or at.lanes == 1 or offsets is not None:
+        if at.lanes == 1 or stride is not None:
             for part, value in enumerate(values):
-                (pointer + part).store(value, at.live, offsets)
+                scatter(pointer + part, stride, value, at.live)
         else:
-            both = values[0].shuffle((i // 2 + i % 2 * at.lanes for i in range(2 * at.lanes)), values[1])
-            pointer.store(both, None if at.live is None else 2 * at.live)
+            mixed = (lane + part * at.lanes for lane in self._lanes(access, at) for part in range(parts))
+            pointer.store(values[0].shuffle(mixed, values[-1]), None if at.live is None else parts * at.live)
 
     def _lookup(self, operand: int, part: int, position: Value) -> Value:
         position = position.astype(int64).intrinsic("smin", self.sizes[operand] - 1).intrinsic("smax", 0)
@@ -328,11 +356,12 @@ class _Main(_Kernel):
         }
         self.row_strides = [self.tables[0][1 + i] for i in range(len(nest.steps) * (nest.ranks[0] == 1))]
         self.totals = {
-            key: b.variable(identity.spread(nest.lanes if nest.across or key[0].kind == "total" else 1))
+            key: b.variable(identity.spread(nest.lanes if nest.across or not key[0].is_per_row else 1))
             for key, identity in self.identities.items()
-            if key[0].kind != "columns"
+            if key[0].kind != "columns" or nest.down
         }
-        if columns := [key for key in self.identities if key[0].kind == "columns"]:
+        columns = [key for key in self.identities if key[0].kind == "columns"]
+        if columns and not nest.down:
             with (
                 b.loop(0, extents.inner, once=True) as inner,
                 b.loop(self.start, self.stop, nest.lanes, once=True) as index,
@@ -340,14 +369,21 @@ class _Main(_Kernel):
                 for key in columns:
                     cell = self.partials[key] + (self.own + inner * extents.padded + index)
                     cell.store(self.identities[key].astype(cell.dtype).spread(nest.lanes))
-        with self.walk(0, first_row, last_row, self.origin) as (_, positions):
+        with self.walk(0, first_row, last_row, self.origin) as (outer, positions):
             if nest.across:
                 for _, at in self.vectors(self.start, self.stop, positions):
                     self._row(at)
             else:
                 self._row(_Point(positions))
-        for key, total in self.totals.items():
-            self.partials[key][task] = total.value.fold(_COMBINE[key[0].reducer])
+            for key in columns if nest.down else ():
+                self._finish(key, task * extents.outer + outer)
+                self.totals[key].value = self.identities[key]
+        for key in self.totals:
+            if key not in columns:
+                self._finish(key, task)
+
+    def _finish(self, key: tuple[Sink, int], place: Value) -> None:
+        self.partials[key][place] = self.totals[key].value.fold(_COMBINE[key[0].reducer])
 
     def _row(self, at: _Point) -> None:
         nodes, (per_row, stage_of, passes, _) = self.region.nodes, self.passes
@@ -400,7 +436,7 @@ class _Main(_Kernel):
         # Each is (node, reducer, total), for a reduction of this row or of all points.
         running = [(nodes[n].args[0], nodes[n].detail, total) for n, total in reductions.items()]
         for (sink, part), total in self.totals.items():
-            if sink.kind == "total" and sink in current.sinks.values():
+            if sink in current.sinks.values():
                 running.append((sink.nodes[part], sink.reducer, total))
         sums = []
         for i, (number, reducer, total) in enumerate(running):
@@ -420,7 +456,7 @@ class _Main(_Kernel):
             for number, reducer, total in running:
                 self.accumulate(total, reducer, values[number], at)
             for sink in current.sinks.values():
-                if sink.kind != "total":
+                if (sink, 0) not in self.totals:
                     self._sink(sink, [values[number] for number in sink.nodes], place, at)
         results = {}
         for number, total in reductions.items():

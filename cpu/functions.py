@@ -99,7 +99,16 @@ def _divisor(b: Value) -> Value:
 
 
 def fmod(a: Value, b: Value) -> Value:
-    return libm("fmod", a, b) if is_float(a.dtype) else a % _divisor(b)
+    if not is_float(a.dtype):
+        return a % _divisor(b)
+    if not _has_fma():
+        return libm("fmod", a, b)
+    # While the quotient is a whole number that fits, it is right or 1 too large, and the rest is exact.
+    size = abs(b)
+    quotient = trunc(abs(a) / size)
+    rest = fma(-quotient, size, abs(a))
+    hard = ~(quotient < 2.0 ** np.finfo(a.dtype).nmant) | (rest != rest)
+    return _or_libm(copysign(where(rest < 0, rest + size, rest), a), hard, "fmod", a, b)
 
 
 def floor_divide(a: Value, b: Value) -> Value:

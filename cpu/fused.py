@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pullback.compiler.region import Access, Region, Space
-from pullback.core.dtypes import int64
+from pullback.core.dtypes import Array, int64
 from pullback.core.spec import Spec, dense_strides
 from pullback.cpu.assembler import Address, Assembler, Routine, aligned
 from pullback.cpu.emit import partial_results, row_passes, write_combining, write_kernel
 from pullback.cpu.interpreter import Step
-from pullback.cpu.nest import Loops, plan_loops
+from pullback.cpu.nest import NEAR, Loops, plan_loops
 from pullback.cpu.segment import Segment
 from pullback.cpu.threads import thread_count
 from pullback.cpu.transpose import transposing
@@ -31,21 +31,42 @@ class _Staging(NamedTuple):
     start: int  # in scratch memory
 
 
+def _table(loops: Loops, space: Space, sizes: Sequence[int]) -> Array:
+    return np.array(
+        [*loops.extents, *(access.offset for access in space.accesses), *sizes, *loops.table], int64
+    )
+
+
+def _combining(region: Region, space: Space, loops: Loops) -> Loops:
+    """The loops that combine partial results. A kernel that runs down leaves a dense set for each task."""
+    if not loops.nest.down:
+        return loops
+    along = plan_loops(region, space, may_run_down=False)
+    length = along.extents.length
+    extents = along.extents._replace(outer_blocks=loops.extents.blocks, block=length, blocks=1, padded=length)
+    return along._replace(nest=along.nest._replace(short=False), extents=extents)
+
+
 def _kernel(region: Region, space: Space, loops: Loops, sizes: Sequence[int]) -> Routine:
-    nest, extents, dimensions, _ = loops
-    table = np.array([*extents, *(access.offset for access in space.accesses), *sizes, *dimensions], int64)
+    (nest, extents, _, _), after = loops, _combining(region, space, loops)
     tasks, sets = extents.outer_blocks * extents.blocks, len(partial_results(region))
     by_column = any(sink.kind == "columns" for sink in region.sinks)
-    part = aligned(8 * max(tasks, by_column * extents.outer_blocks * extents.inner * extents.padded))
+    columns = after.extents.outer_blocks * after.extents.inner * after.extents.padded + after.nest.lanes
+    part = aligned(8 * max(tasks, by_column * columns))
     row = aligned(8 * extents.inner * (nest.lanes if nest.across else extents.padded))
     kept = len(row_passes(region, nest).kept) * (thread_count() if tasks > 1 else 1)
 
     def emit(code: Assembler, *addresses: Address) -> None:
         *buffers, scratch = addresses
-        head = code.constant(table), Address(1), scratch, part, scratch + sets * part, row
-        code.launch(write_kernel, (region, nest), tasks, *head, *buffers, *map(code.failure, space.failures))
+        given = Address(1), scratch, part, scratch + sets * part, row, *buffers
+        table, failures = code.constant(_table(loops, space, sizes)), map(code.failure, space.failures)
+        code.launch(write_kernel, (region, nest), tasks, table, *given, *failures)
         if sets:
-            code.launch(write_combining, (region, nest), extents.blocks if by_column else 1, *head, *buffers)
+            table, blocks = (
+                code.constant(_table(after, space, sizes)),
+                after.extents.blocks if by_column else 1,
+            )
+            code.launch(write_combining, (region, after.nest), blocks, table, *given)
 
     return Routine(f"kernel {region.summary()}", emit, sets * part + kept * row)
 
@@ -72,7 +93,7 @@ def _staged(region: Region, space: Space, operands: int, vector: int) -> tuple[S
     stagings: list[_Staging] = []
     for number, access in enumerate(space.accesses):
         strides = access.rows + access.columns
-        if access.buffer < 0 or access.strays or not shape or strides[vector] in (0, 1):
+        if access.buffer < 0 or access.strays or not shape or abs(strides[vector]) < NEAR:
             continue
         moving = [dim for dim, stride in enumerate(strides) if stride and dim != vector] + [vector]
         dense = dict(zip(moving, dense_strides(tuple(shape[dim] for dim in moving))))

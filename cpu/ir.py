@@ -7,7 +7,7 @@ numbers take the dtype of what they meet. No instruction carries a fast-math fla
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -148,6 +148,8 @@ class Value:
 
     def shuffle(self, picks: Iterable[int], other: Value | None = None) -> Value:
         """The chosen lanes of this vector followed by `other`."""
+        if (picks := list(picks)) == list(range(self.lanes)):
+            return self
         order = self.builder.vector(picks, int32)
         if order.lanes == 1:
             return self.builder.pure(self.dtype, 1, f"extractelement {self}, {order}")
@@ -315,6 +317,18 @@ class Builder:
     def vector(self, numbers: Iterable[float], dtype: DType) -> Value:
         parts = [self.value(number, dtype) for number in numbers]
         return Value(self, dtype, len(parts), f"<{', '.join(map(str, parts))}>") if parts[1:] else parts[0]
+
+    def joined(self, pieces: Sequence[Value]) -> Value:
+        """Scalars, or a power of two of equal vectors, as the lanes of one."""
+        if len(pieces) == 1:
+            return pieces[0]
+        if (lanes := pieces[0].lanes * len(pieces)) > len(pieces):
+            low, high = self.joined(pieces[: len(pieces) // 2]), self.joined(pieces[len(pieces) // 2 :])
+            return low.shuffle(range(lanes), high)
+        whole = Value(self, pieces[0].dtype, lanes, "poison")
+        for lane, piece in enumerate(pieces):
+            whole = self.pure(whole.dtype, lanes, f"insertelement {whole}, {piece}, i32 {lane}")
+        return whole
 
     def alike(self, *operands: Operand, lanes: int = 1) -> list[Value]:
         """The operands, in one dtype and with one number of lanes."""

@@ -3,6 +3,7 @@
 A kernel has an outer walk, an inner walk, and a loop over the vector dimension. Usually vectors run along
 the last column dimension, and the order is outer (rows), inner (other columns), vector. Where rows are
 short or strided, vectors run `across` the last row dimension: outer (other rows), vector, inner (columns).
+Sums of such columns run `down` them instead: outer (columns), inner (other rows), vector.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from pullback.cpu.walks import Dimension, walk_table
 from pullback.ops import scalar
 
 STRIDED = 2
+NEAR = 8  # a stride below which a gather uses its cache lines well. Others are transposed first
 _CHEAP = {scalar.add, scalar.subtract, scalar.multiply, scalar.negative, scalar.abs, scalar.zmul}
 _CHEAP |= {scalar.maximum, scalar.minimum, scalar.where, scalar.cast, scalar.bitcast}
 _CHEAP |= {scalar.equal, scalar.not_equal, scalar.less, scalar.less_equal}
@@ -62,9 +64,10 @@ class Nest(NamedTuple):
 
     lanes: int
     across: bool
+    down: bool
     ranks: tuple[int, int]  # of the outer and inner walks: 0, 1, or 2 for any more
     accesses: tuple[Stream, ...]
-    steps: Shape  # each pattern's stride in the vector dimension: 0, 1 or STRIDED
+    steps: Shape  # each pattern's stride in the vector dimension: 0, 1, -1 or STRIDED
     per_row: tuple[bool, ...]  # whether each pattern stands still within a row
     whole: bool  # whether every vector is full
     short: bool  # whether a block has so few rows that its sums of columns may stay in single precision
@@ -127,7 +130,10 @@ def _cycles(nodes: Sequence[Node]) -> float:
 
 def _cost(dimension: Dimension, lanes: int, work: float) -> float:
     """Cycles for each point, if vectors run along `dimension`."""
-    memory = sum(0.5 if stride == 0 else 2 if stride == 1 else 2 * lanes for stride in dimension.strides)
+    distances = map(abs, dimension.strides)
+    memory = sum(
+        0.5 if d == 0 else 2 if d == 1 else 1.5 * lanes if d < NEAR else 4 * lanes for d in distances
+    )
     masked = _LOOP * (dimension.size % lanes > 0 and not processor().masks)
     return (-(-dimension.size // lanes) * (work + memory) + _LOOP + masked) / dimension.size
 
@@ -150,7 +156,16 @@ def _arranged(
     return (True, rows[:-1], rows[-1], columns) if across else (False, rows, columns[-1], columns[:-1])
 
 
-def plan_loops(region: Region, space: Space) -> Loops:
+def _runs_down(
+    region: Region, rows: list[Dimension], columns: list[Dimension], lanes: int, work: float
+) -> bool:
+    kinds = {sink.kind for sink in region.sinks} | {node.kind for node in region.nodes}
+    if "columns" not in kinds or kinds & {"reduce", "row_store", "row_total"} or not (rows and columns):
+        return False
+    return rows[-1].size >= _TILE and _cost(rows[-1], lanes, work) < _cost(columns[-1], lanes, work)
+
+
+def plan_loops(region: Region, space: Space, *, may_run_down: bool = True) -> Loops:
     """The loops for one size of a region. Few of its sizes differ in their `Nest`."""
     patterns = list(dict.fromkeys((access.rows, access.columns) for access in space.accesses))
     accesses = tuple(Stream(a.buffer, patterns.index((a.rows, a.columns)), a.strays) for a in space.accesses)
@@ -163,14 +178,17 @@ def plan_loops(region: Region, space: Space) -> Loops:
     lanes, work = processor().vector_bytes // widest, _cycles(region.nodes)
     if not rows and not columns:
         lanes, rows = 1, [Dimension(1, (0,) * len(patterns))]
-    across, outer, vector, inner = _arranged(region, rows, columns, lanes, work)
+    if down := may_run_down and _runs_down(region, rows, columns, lanes, work):
+        across, outer, vector, inner = False, columns, rows[-1], rows[:-1]
+    else:
+        across, outer, vector, inner = _arranged(region, rows, columns, lanes, work)
     position = next(i for i, dimension in enumerate(rows + columns) if dimension is vector)
     points = math.prod(space.rows + space.columns)
     long = points * _runs.get() >= _LONG
     if long and (vector.size >= 16 * lanes or vector.size % (2 * lanes) == 0) and _is_a_chain(region.nodes):
         lanes *= 2
 
-    steps = tuple(stride if stride in (0, 1) else STRIDED for stride in vector.strides)
+    steps = tuple(stride if abs(stride) <= 1 else STRIDED for stride in vector.strides)
     within = inner if across else [*inner, vector]
     per_row = tuple(not any(d.strides[i] for d in within) for i in range(len(patterns)))
 
@@ -182,11 +200,11 @@ def plan_loops(region: Region, space: Space) -> Loops:
     tasks = task_count(points * _cost(vector, lanes, work + 2 * len(accesses)))
     # Each outer block has its own partial sums of the columns, so there must be few of them.
     by_column = any(sink.kind == "columns" for sink in region.sinks)
-    most = min(-(-count // _FEW_ROWS), _MAX_OUTER_BLOCKS) if by_column else count
+    most = 1 if down else min(-(-count // _FEW_ROWS), _MAX_OUTER_BLOCKS) if by_column else count
     padded = -(-length // _TILE) * _TILE
     if not across and any(node.kind == "reduce" for node in region.nodes):
         block = padded
-    elif STRIDED in steps and count >= 8 and not across:
+    elif STRIDED in steps and count >= 8 and not (across or down):
         block = _TILE
     else:
         block = -(-padded // _TILE // -(-tasks // min(most, tasks))) * _TILE
@@ -194,9 +212,9 @@ def plan_loops(region: Region, space: Space) -> Loops:
     outer_block = -(-count // min(most, -(-tasks // blocks)))
     # Small kernels do without these two, so that one serves all their sizes.
     whole = long and length % lanes == 0
-    short = points >= _LONG and by_column and outer_block <= _FEW_ROWS
+    short = points >= _LONG and by_column and not down and outer_block <= _FEW_ROWS
     ranks = min(len(outer), 2), min(len(inner), 2)
-    nest = Nest(lanes, across, ranks, accesses, steps, per_row, whole, short, whole and points >= _LONG)
+    nest = Nest(lanes, across, down, ranks, accesses, steps, per_row, whole, short, whole and points >= _LONG)
     extents = Extents(
         count,
         outer_block,

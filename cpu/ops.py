@@ -58,7 +58,7 @@ _CODE: dict[AnyOp, tuple[Rule, Rule | None]] = {
     gather.gather: (_at("plans.moves:gather"), _by(gather.gather_by_lookup)),
     **{op: (_at("plans.moves:scatter", op), _at("scatters:scatter", op)) for op in _SCATTERS},
     **{op: (_at("plans.sums:reduction", op.ufunc), None) for op in _FUSED},
-    reduce.reduce_prod: (_at("plans.sums:reduction", np.multiply), _by(reduce.ordered_product)),
+    reduce.reduce_prod: (_at("plans.sums:reduction", np.multiply), _at("running:product")),
     cumulative.cumulative_sum: (_at("plans.sums:cumulative", np.add), _at("running:cumulative_sum")),
     cumulative.cumulative_prod: (_at("plans.sums:cumulative", np.multiply), _at("running:cumulative_prod")),
     cumulative.recurrence: (_at("plans.sums:recurrence"), _at("running:recurrence")),

@@ -104,24 +104,15 @@ def _starts(given: Pointer, first: Value, real: DType) -> tuple[list[Pointer], V
     return starts, step, part
 
 
-def _joined(pieces: Sequence[Value]) -> Value:
-    if len(pieces) == 1:
-        return pieces[0]
-    low, high = _joined(pieces[: len(pieces) // 2]), _joined(pieces[len(pieces) // 2 :])
-    if low.lanes == 1:
-        return low.spread(2).shuffle([0, 2], high.spread(2))
-    return low.shuffle(range(2 * low.lanes), high)
-
-
 def _loaded(starts: Sequence[Pointer], at: Value, part: Value | None = None) -> Complex:
     """A number of each lane's signal. Its parts are neighbours, unless `part` is given."""
     if part is not None:
-        return Complex(*(_joined([start[at + k] for start in starts]) for k in (0, part)))
+        return Complex(*(at.builder.joined([start[at + k] for start in starts]) for k in (0, part)))
     # Of two vectors that take the lanes in turns, each part is one shuffle that stays within 16 bytes.
     run, lanes = 8 // starts[0].dtype.itemsize, len(starts)
     order = sorted(range(lanes), key=lambda lane: lane // run % 2)
     pairs = [(starts[lane] + at).load(2) for lane in order]
-    low, high = _joined(pairs[: lanes // 2]), _joined(pairs[lanes // 2 :])
+    low, high = at.builder.joined(pairs[: lanes // 2]), at.builder.joined(pairs[lanes // 2 :])
     return Complex(*(low.shuffle((2 * order.index(lane) + k for lane in range(lanes)), high) for k in (0, 1)))
 
 

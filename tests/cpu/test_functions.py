@@ -177,3 +177,15 @@ def test_templates_of_extensions(monkeypatch):
     np.testing.assert_allclose(pb.jit(lambda x: good(x))(x), abs(x))
     with pytest.raises(pb.ArgumentError, match=r"bad: its cpu template 'size"):
         pb.jit(lambda x: bad(x))(x)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_fmod_is_exact(dtype):
+    rng = np.random.default_rng(0)
+    b = rng.permutation(a := samples(dtype, 2000))
+    with np.errstate(all="ignore"):
+        near = (b * np.rint(2 ** rng.uniform(0, 55, len(b)))).astype(dtype)  # a quotient here may round up
+        for top in a, near, np.nextafter(near, dtype(0)):
+            got, want = compiled("fmod", top, b), np.fmod(top, b)
+            np.testing.assert_array_equal(got, want)
+            assert (np.signbit(got) == np.signbit(want))[want == 0].all()

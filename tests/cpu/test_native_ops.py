@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback.testing import assert_close
+from pullback.testing import assert_close, normal
 
 BODIES = {
     "sort": lambda x: pb.sort(x, axis=0) + pb.sort(x, axis=1),
@@ -57,6 +57,21 @@ def test_sorts_of_any_length_are_stable(dtype):
         for got, want in zip(map(np.asarray, compiled.run(x)), expected, strict=True):
             np.testing.assert_array_equal(got, want)
             np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(want[want == 0]))
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float32", *(pytest.param(d, marks=pytest.mark.slow) for d in ("complex128", "int8"))]
+)
+def test_running_totals_along_any_axis(dtype):
+    def totals(x):
+        found = [f(x, axis=1) for f in (pb.cumsum, pb.cumprod, pb.prod)]
+        if x.dtype == pb.int8:
+            return found
+        return found, pb.grad(lambda x: pb.sum(abs(pb.cumsum(x, axis=1) + pb.cumprod(x, axis=1))))(x)
+
+    for shape in (1, 50), (7, 9), (3, 20, 3), (2, 9, 37), (5, 6, 2049), (4001, 30):
+        x = pb.asarray(normal(*shape)(np.random.default_rng(0), np.dtype(dtype)))
+        assert_close(pb.jit(totals)(x), totals(x))
 
 
 def test_explain_names_the_op_that_forces_python():

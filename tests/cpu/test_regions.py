@@ -31,7 +31,17 @@ FUNCTIONS = {
     "middle": lambda x: pb.min(x.real, axis=1),
     "moments": moments,
 }
-SHAPES = [(3, 2), (70, 3), (5, 37), (2, 40_001), (700, 129), (530, 512), (3, 5, 2, 19), (11, 4, 3, 21)]
+SHAPES = [
+    (3, 2),
+    (70, 3),
+    (5, 37),
+    (2, 40_001),
+    (700, 129),
+    (530, 512),
+    (3, 5, 2, 19),
+    (11, 4, 3, 21),
+    (3, 90, 2),
+]
 
 
 def check(name, shape, dtype):
@@ -161,3 +171,13 @@ def test_zero_absorbs_nan_in_a_kernel_of_many_products(size):
     got = np.asarray(pb.jit(pb.grad(loss))(x, w))
     assert got[[0, 20, -1]].tolist() == [0, 0, 0]
     assert_close(got, pb.grad(loss)(x, w))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128", "int16"])
+def test_sums_of_a_few_long_columns(dtype):
+    def f(x):
+        return pb.sum(x, axis=1), pb.sum(x * x, axis=1), x + 1, pb.sum(x), pb.max(x.real, axis=1)
+
+    for shape in (3, 70_001), (2, 70_001, 3), (1, 5000, 2):
+        x = pb.asarray(normal(*shape)(np.random.default_rng(0), np.dtype(dtype)))
+        assert_close(pb.jit(f)(x), f(x))

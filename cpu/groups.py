@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from pullback.compiler.groups.ops import Members, copies
+from pullback.compiler.region import fused
 from pullback.core.dtypes import Array, is_complex
 from pullback.core.program import Atom, Equation, Literal, Program
 from pullback.core.spec import Spec
@@ -18,7 +19,7 @@ from pullback.cpu.threads import thread_count
 from pullback.ops.contract import contract_op
 
 _CALL = 200  # cycles
-_LEAST_CYCLES = 10_000  # of a list. Its workers are mostly awake, since groups follow each other closely
+_TASK_CYCLES = 4000  # the least. Workers are mostly awake, since groups follow each other closely
 _SPLIT_CYCLES = 160_000  # from here on, a product or a kernel keeps several threads busy by itself
 _PRODUCT_RATE, _FACTOR_RATE = 8, 1  # multiply-adds in a cycle, for small matrices
 
@@ -36,25 +37,37 @@ def cycles(equation: Equation) -> float:
     return _CALL + parts * (2 * sizes[-1] if op is copies else sum(sizes) / 2)
 
 
+def share_out(equations: Sequence[Equation], threads: int) -> tuple[list[int], list[list[int]]]:
+    """The numbers of the members that run first, one after the other, and of those in each task."""
+    costs = list(map(cycles, equations))
+    first, tasks, left, filled = list[int](), list[list[int]](), sum(costs), math.inf
+    for number in sorted(range(len(costs)), key=lambda number: -costs[number]):
+        # A member that would outlast all the other tasks does better with all threads, if it can use them.
+        if not (tasks or equations[number].op.core_ranks) and costs[number] > max(
+            _SPLIT_CYCLES, left / threads
+        ):
+            first.append(number)
+        elif filled < _TASK_CYCLES:
+            tasks[-1].append(number)
+            filled += costs[number]
+        else:
+            tasks.append([number])
+            filled = costs[number]
+        left -= costs[number]
+    if threads == 1 or len(tasks) < 2 + (filled < _TASK_CYCLES):
+        return list(range(len(costs))), []
+    return first, tasks
+
+
 def routine(*_: Spec, members: Members) -> Routine | None:
-    equations = sorted(members, key=cycles, reverse=True)
+    equations = members.equations
     routines = [found for equation in equations if (found := routine_of(equation))]
     if len(routines) < len(equations):
         return None
-    costs = list(map(cycles, equations))
-    # The first few may each outlast all the rest, and then do better with all threads in turn.
-    first = 0
-    while (
-        first < len(costs)
-        and not equations[first].op.core_ranks
-        and costs[first] > max(_SPLIT_CYCLES, sum(costs[first:]) / thread_count())
-    ):
-        first += 1
-    if thread_count() == 1 or sum(costs[first + 1 :]) < _LEAST_CYCLES / 2:
-        first = len(costs)
-    offsets = [0] * first + list(
-        itertools.accumulate((aligned(r.scratch) for r in routines[first:]), initial=0)
-    )
+    first, tasks = share_out(equations, thread_count())
+    sizes = [aligned(max(routines[number].scratch for number in task)) for task in tasks]
+    *offsets, scratch = itertools.accumulate(sizes, initial=0)
+    calls_blas = equations[0].op not in (copies, fused)
 
     def emit(code: Assembler, *addresses: Address) -> None:
         places = members.places(addresses)
@@ -62,21 +75,19 @@ def routine(*_: Spec, members: Members) -> Routine | None:
         def place(atom: Atom) -> Address:
             return code.constant(atom.value) if isinstance(atom, Literal) else places[atom]
 
-        tasks = [
-            partial(
-                its.emit, code, *map(place, (*equation.inputs, *equation.outputs)), addresses[-1] + offset
-            )
-            for equation, its, offset in zip(equations, routines, offsets)
-        ]
-        for task in tasks[:first]:
-            task()
-        if tasks[first:]:
-            with code.serial_blas(equations[0].op is contract_op or bool(equations[0].op.core_ranks)):
-                code.side_by_side(tasks[first:])
+        def in_turn(numbers: Sequence[int], offset: int) -> None:
+            for number in numbers:
+                atoms = (*equations[number].inputs, *equations[number].outputs)
+                routines[number].emit(code, *map(place, atoms), addresses[-1] + offset)
 
-    how = "in turn" if first == len(costs) else "as tasks"
+        in_turn(first, 0)
+        if tasks:
+            with code.serial_blas(calls_blas):
+                code.side_by_side([partial(in_turn, task, offset) for task, offset in zip(tasks, offsets)])
+
+    how = f"in {len(tasks)} tasks" if tasks else "in turn"
     label = f"group of {len(members)} {how}: {'; '.join(dict.fromkeys(r.label for r in routines))}"
-    return Routine(label, emit, max(offsets[-1], *(r.scratch for r in routines)))
+    return Routine(label, emit, max(scratch, *(r.scratch for r in routines)))
 
 
 def plan(*operands: Spec, members: Members) -> Step:

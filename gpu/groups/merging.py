@@ -34,6 +34,11 @@ _INTEGER, _FLOAT = "pb::i64(words[{0}])", "pb::bitcast<double>(words[{0}])"
 _COMPLEX, _BYTES = "*reinterpret_cast<pb::complex128*>(words + {0})", "pb_merged::Bytes{{words + {0}}}"
 
 
+def can_merge(launch: Launch) -> bool:
+    """Whether its kernel learns its place in the grid from `blockIdx` and `gridDim` alone."""
+    return not re.search("cluster|ctaid|cooperative_groups", launch.source)
+
+
 def stand_in(slot: int) -> int:
     """What stands for the address of buffer number `slot`. Offsets of up to 2 GB may be added to it."""
     return _TAG << _TAG_SHIFT | slot << _SLOT_SHIFT | _ZERO_OFFSET
@@ -84,8 +89,8 @@ def _source(source: str, name: str, reads: tuple[str, ...], words: int, threads:
     return f"""{_PRELUDE}{functions}
 #line 1 "merged"
 template <int SLOTS> __global__ void __launch_bounds__({threads})
-merged(const __grid_constant__ pb::Array<pb::u64, SLOTS> addresses, const pb_merged::Block* blocks,
-       const pb_merged::Word* rows) {{
+pb_merged_launch(const __grid_constant__ pb::Array<pb::u64, SLOTS> addresses, const pb_merged::Block* blocks,
+                 const pb_merged::Word* rows) {{
   __shared__ alignas(16) pb::u64 words[{words}];
   pb_merged::enter<{words}>(words, addresses, blocks, rows);
   pb::await_earlier();  // the table never changes, so it is read while earlier kernels run
@@ -126,7 +131,15 @@ def merged(rows: Sequence[Row]) -> Merged:
     threads = math.prod(first.dimensions()[3:])
     source = _source(first.source, first.name, rows[0].reads, words.shape[1], threads)
     return Merged(
-        Launch(source, f"merged<{capacity}>", len(blocks), first.block, (...,) * 3, shared, overlaps=True),
+        Launch(
+            source,
+            f"pb_merged_launch<{capacity}>",
+            len(blocks),
+            first.block,
+            (...,) * 3,
+            shared,
+            overlaps=True,
+        ),
         np.frombuffer(blocks.tobytes() + table.tobytes(), np.uint8),
         blocks.nbytes,
         lambda buffers: pack(*map(buffers.__getitem__, numbers)),

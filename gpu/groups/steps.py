@@ -22,7 +22,7 @@ from pullback.gpu import graphs
 from pullback.gpu.engine import CudaEngine
 from pullback.gpu.groups import lanes
 from pullback.gpu.groups.launches import copy_launch, product_launch
-from pullback.gpu.groups.merging import Row, as_row, batches, merged, stand_in
+from pullback.gpu.groups.merging import Row, as_row, batches, can_merge, merged, stand_in
 from pullback.gpu.groups.recording import Recorder
 from pullback.gpu.kernels.launch import Launch
 from pullback.gpu.step import Step, scratch_layout
@@ -89,7 +89,8 @@ class Layout:
         step = _planned(cast(CudaEngine, recorder), equation)
         (_, self.scratches[outputs[0]]), self.scratch = scratch_layout(self.scratch, step.scratch)
         launches = recorder.launches(step, self.arguments(equation)(stand_in))
-        if launches and op is not contract_op:  # a product with a launch of its own has work enough
+        # A product that needs a launch of its own has work enough for it.
+        if launches and all(map(can_merge, launches)) and op is not contract_op:
             self.jobs.append(Job(launches, equation))
         else:
             (self.alone if step.concurrent or op is contract_op else self.library).append(equation)

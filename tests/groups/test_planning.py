@@ -12,6 +12,7 @@ from pullback.compiler.groups.limits import GroupLimits
 from pullback.compiler.groups.ops import copies, grouped
 from pullback.compiler.groups.strides import Strided, in_step
 from pullback.compiler.schedule import schedule
+from pullback.cpu.groups import share_out
 from pullback.gpu import Launch, catalogue
 from pullback.gpu.groups import launches  # noqa: F401  (it adds to the catalogue)
 from pullback.gpu.groups.lanes import MAX_LANES, shared_out
@@ -200,3 +201,20 @@ def test_a_step_that_may_do_more_than_launch_is_not_listed():
     assert not listed(lambda engine: launching(engine)._replace(concurrent=False, run=pytest.fail))
     assert not listed(lambda engine: launching(engine)._replace(run=lambda *_: engine.fill("it ran")))
     assert not listed(lambda engine: engine.stream and launching(engine)._replace(run=pytest.fail))
+
+
+@pytest.mark.parametrize(
+    ("sides", "threads", "shared"),
+    [
+        ((35, 50, 40), 2, ([], [[1], [2], [0]])),
+        ((35, 50, 40), 1, ([0, 1, 2], [])),
+        ((3, 5, 4), 2, ([0, 1, 2], [])),
+        ((40, 5, 200, 50, 6), 2, ([2], [[3], [0], [4, 1]])),
+    ],
+    ids=["longest first", "one thread", "too little", "one takes all threads"],
+)
+def test_the_tasks_of_the_cpu(sides, threads, shared):
+    assert (
+        share_out(pb.make_program(lambda xs: [x @ x for x in xs], squares(*sides)).equations, threads)
+        == shared
+    )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pullback.compiler.addressing import Index, Window
+from pullback.compiler.assembly import Part
 from pullback.compiler.target import Target
 from pullback.core.program import Atom, Equation, Var
 from pullback.ops.reduce import Reduction
@@ -15,7 +16,8 @@ from pullback.ops.reduce import Reduction
 class Result(NamedTuple):
     """A buffer that the kernel writes, at the index `at`, while the dimensions `over` run.
 
-    With a `reducer`, `source` is reduced into it. Otherwise it holds `source`, which is `var`.
+    With a `reducer`, `source` is reduced into it. Otherwise it holds `source`, which is `var`, or the
+    slice of it that `pick` describes.
     """
 
     var: Var
@@ -23,6 +25,7 @@ class Result(NamedTuple):
     over: frozenset[int]
     source: tuple[Atom, Index]
     reducer: Reduction | None = None
+    pick: Part | None = None
 
 
 class Member(NamedTuple):

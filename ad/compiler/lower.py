@@ -23,6 +23,7 @@ from pullback.ops.reduce import Reduction
 
 # Other literals are arguments of the kernel, so that the mean over a new length compiles nothing.
 _COMPILED_IN = (0, 0.5, 1, 2, np.inf)
+_INDEX = Spec((), int64)
 
 
 class _Lowering:
@@ -107,8 +108,8 @@ class _Lowering:
             return graph.process(op, operands, member.equation.params)
         return operands[0]  # of a view, whose index has done its work
 
-    def laid_over(self, background: Value, part: Part, index: Index) -> Value:
-        """The part's value where `index` lies in it, and else `background`."""
+    def inside(self, part: Part, index: Index) -> list[Tensor]:
+        """The tests that `index` passes where it lies in the part."""
         shape, distances = part.atom.spec.shape, part.distance(index)
         tests: list[Tensor] = []
         for distance, size, step in zip(distances, shape, part.steps):
@@ -119,15 +120,37 @@ class _Lowering:
                 tests.append(self.position(combine([distance], [1], -end)) <= 0)
             if size > 1 and abs(step) > 1:
                 tests.append(self.steps(distance, step) * abs(step) == self.position(distance))
+        return tests
+
+    def place(self, part: Part, index: Index) -> Value:
+        """The flat position in the part of an `index` that lies in it."""
+        shape = part.atom.spec.shape
+        total: Tensor = self.position(Affine())
+        for distance, size, step, stride in zip(
+            part.distance(index), shape, part.steps, dense_strides(shape)
+        ):
+            if size > 1:
+                total += self.steps(distance, step) * self.value(
+                    Literal(np.array(stride, int64), _INDEX), None
+                )
+        return self.graph.lift(total)
+
+    def written(self, result: Result) -> tuple[int, ...]:
+        """The nodes of a result's sink."""
+        (atom, index), part = result.source, result.pick
+        if not part:
+            return self.value(atom, index).parts
+        with setting("trace", self.graph):
+            test = self.graph.lift(functools.reduce(scalar.bitwise_and, self.inside(part, index)))
+            return *test.parts, *self.place(part, index).parts, *self.value(atom, index).parts
+
+    def laid_over(self, background: Value, part: Part, index: Index) -> Value:
+        """The part's value where `index` lies in it, and else `background`."""
+        tests = self.inside(part, index)
         if part.is_dense:
             value = self.value(part.atom, part.within(index))
         else:
-            strides = (
-                self.value(Literal(np.array(n, int64), Spec((), int64)), None) for n in dense_strides(shape)
-            )
-            axes = zip(distances, part.steps, strides)
-            terms = [self.steps(distance, step) * stride for distance, step, stride in axes]
-            value = self.lookup(part.atom, self.graph.lift(functools.reduce(scalar.add, terms)))
+            value = self.lookup(part.atom, self.place(part, index))
         return self.either(functools.reduce(scalar.bitwise_and, tests), value, background) if tests else value
 
     def either(self, test: Tensor, a: Value, b: Value) -> Value:
@@ -149,6 +172,8 @@ def _merged(dims: Sequence[int], sizes: Sequence[int], strides: Sequence[dict[in
 
 
 def _sink(result: Result, nodes: Sequence[int], access: int, everywhere: bool) -> Sink:
+    if result.pick:
+        return Sink("pick", tuple(nodes), access)
     if not result.reducer:
         return Sink("store" if everywhere else "row_store", tuple(nodes), access)
     if result.var.spec.size > 1:
@@ -160,7 +185,7 @@ def lower(group: Group, by_value: set[Var]) -> Equation:
     """The equation that computes the group's results."""
     lowering = _Lowering(group, by_value)
     results = group.results[::-1]
-    parts = [lowering.value(*result.source).parts for result in results]
+    parts = [lowering.written(result) for result in results]
     targets = [lowering.access(r.var, flat(r.at, r.var.spec.shape)) for r in results]
     inputs, outputs = [atom for _, atom in lowering.operands.values()], [result.var for result in results]
     buffers: dict[Atom | None, int] = {None: -1} | {atom: i for i, atom in enumerate([*inputs, *outputs])}

@@ -2,6 +2,7 @@
 
 The fuser walks backwards, so a value with two readers joins the earlier one, and the later stays a kernel of
 its own. If that reads each element just where it is computed, and waits for nothing else, the two are one.
+So they are if it only copies a small slice, as a probe in a simulation does.
 """
 
 from __future__ import annotations
@@ -9,13 +10,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from pullback.compiler.addressing import Affine, Index
+from pullback.compiler.addressing import ZERO, Affine, Index, along, flat
+from pullback.compiler.assembly import Part
 from pullback.compiler.group import Group, Member, Result
 from pullback.core.program import Atom, Equation, Var
+from pullback.ops import views
 
 Step = Group | Equation
 Renaming = Mapping[int, int]  # from the dimensions of one kernel to those of another
 _NEAR = 4  # steps that a kernel may move up. Its results live that much longer, as a checkpoint's must not
+_SMALL_SLICE = 16  # times smaller than its value; for a larger one, a kernel of its own stores faster
 
 
 def _reads(group: Group) -> Iterator[tuple[Atom, Index | None]]:
@@ -54,7 +58,7 @@ def _has_room(writer: Group, reader: Group, columns: tuple[int, ...] | None) -> 
 
 def _absorb(writer: Group, reader: Group, reads: Sequence[tuple[Atom, Index | None]]) -> bool:
     """Give the reader's work to the writer, whose results it `reads`, if that is possible."""
-    written: dict[Atom, Index] = {r.var: r.at for r in writer.results if not r.reducer}
+    written: dict[Atom, Index] = {r.var: r.at for r in writer.results if not (r.reducer or r.pick)}
     pairs = [(index, written[atom]) for atom, index in reads if index is not None and atom in written]
     if len(pairs) < len(reads):
         return False
@@ -74,8 +78,8 @@ def _absorb(writer: Group, reader: Group, reads: Sequence[tuple[Atom, Index | No
         for equation, at, operands, window in reader.members
     ]
     writer.results[:0] = [
-        Result(var, moved(at), frozenset(dims[dim] for dim in over), (atom, moved(index)), reducer)
-        for var, at, over, (atom, index), reducer in reader.results
+        Result(var, moved(at), frozenset(dims[dim] for dim in over), (atom, moved(index)), *rest)
+        for var, at, over, (atom, index), *rest in reader.results
     ]
     writer.columns = writer.columns if columns is None else columns
     writer.wanted |= reader.wanted - written.keys()
@@ -84,6 +88,35 @@ def _absorb(writer: Group, reader: Group, reads: Sequence[tuple[Atom, Index | No
     writer.reductions += reader.reductions
     writer.held += reader.held
     writer.strided |= reader.strided
+    return True
+
+
+def _pick(writer: Group, reader: Group, reads: Sequence[tuple[Atom, Index | None]]) -> bool:
+    """Let the writer store the slice that is all that the reader makes, if that is so."""
+    (atom, index), (result, *others) = reads[0], reader.results
+    whole = [r for r in writer.results if r.var is atom and len(r.over) == len(writer.sizes)]
+    moves = all(member.equation.op in (views.slice_, views.reshape) for member in reader.members)
+    if (
+        index is None
+        or others
+        or result.reducer
+        or not (whole and moves)
+        or whole[0].reducer
+        or whole[0].pick
+    ):
+        return False
+    if not (writer.target.gathers_freely and writer.has_room(0)):
+        return False
+    terms = [term for axis in index for term in axis.terms]
+    in_order = [dim for dim, _ in terms] == list(reader.dims) and all(len(axis.terms) <= 1 for axis in index)
+    if not in_order or _SMALL_SLICE * result.var.spec.size > atom.spec.size:
+        return False
+    shape = tuple(reader.sizes[axis.terms[0][0]] if axis.terms else 1 for axis in index)
+    if flat(result.at, result.var.spec.shape) != flat(along(shape, reader.dims), shape):
+        return False
+    steps = tuple(axis.terms[0][1] if axis.terms else 1 for axis in index)
+    part = Part(Var(atom.spec.with_shape(shape)), tuple(axis.offset for axis in index), steps)
+    writer.results.insert(0, whole[0]._replace(var=result.var, at=(ZERO,) * len(result.at), pick=part))
     return True
 
 
@@ -108,7 +141,8 @@ def merged(steps: Sequence[Step], aliases: Mapping[Var, Equation], outputs: Coll
         place = max((at for _, _, at in reads), default=-1)
         writer = kept[place] if place >= 0 else None
         latest = [(atom, index) for atom, index, at in reads if at == place]
-        if isinstance(writer, Group) and len(kept) - place <= _NEAR and _absorb(writer, step, latest):
+        near = writer if isinstance(writer, Group) and len(kept) - place <= _NEAR else None
+        if near and (_absorb(near, step, latest) or _pick(near, step, latest)):
             reads = [read for read in reads if read[2] != place]
         else:
             place = len(kept)

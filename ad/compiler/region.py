@@ -49,10 +49,11 @@ class Sink(NamedTuple):
     """One result, written at `access`. `nodes` are its parts: one, or two if it is complex.
 
     "store" writes each point, and "row_store" each row. "columns" reduces over the rows, for each
-    column. "total" reduces over all points, and "row_total" over the rows, once each.
+    column. "total" reduces over all points, and "row_total" over the rows, once each. A "pick" has two more
+    nodes in front, a test and a position: it writes there, at the points that pass.
     """
 
-    kind: Literal["store", "row_store", "columns", "total", "row_total"]
+    kind: Literal["store", "row_store", "columns", "total", "row_total", "pick"]
     nodes: tuple[int, ...]
     access: int
     reducer: Reduction | None = None

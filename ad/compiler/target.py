@@ -54,7 +54,7 @@ class Target(NamedTuple):
     small: int  # below this, starting a kernel costs more than its memory traffic
     large: int  # from this on, a kernel's time is that of its memory traffic
     max_recomputed_nodes: int  # of a large value that several kernels compute again, so that none stores it
-    gathers_freely: bool  # whether a load from a computed position costs no more than any other
+    gathers_freely: bool  # whether an access at a computed position costs no more than any other
     max_stacked: int  # of the operands of independent calls that become one call
     min_transposed: float  # from this on, a transpose that must be stored is left to its own kernel
     min_assembled: int  # likewise for a concatenation, or a slice that is written

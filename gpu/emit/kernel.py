@@ -8,11 +8,10 @@ past the end repeat the last row or column and write nothing, so that every load
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from pullback.compiler.passes import Pass, plan_passes, stages
-from pullback.compiler.region import Sink
 from pullback.core.dtypes import float64
 from pullback.gpu.emit.sums import SumWriter
 from pullback.gpu.emit.text import HEADER
@@ -40,9 +39,9 @@ class KernelWriter(ValueWriter, SumWriter):
         self.kept = frozenset(number for each in passes for number in each.reused)
         return passes
 
-    def stored(self, sink: Sink) -> str:
-        parts = ", ".join(map(self.name, sink.nodes))
-        return parts if len(sink.nodes) == 1 else f"{{{parts}}}"
+    def stored(self, nodes: Sequence[int]) -> str:
+        parts = ", ".join(map(self.name, nodes))
+        return parts if len(nodes) == 1 else f"{{{parts}}}"
 
     def passes_through(self, number: int) -> bool:
         """Whether an access is the kernel's only one to each element of a buffer that need not be cached."""
@@ -90,7 +89,13 @@ class KernelWriter(ValueWriter, SumWriter):
                     self.combine(f"tile_{name}", reducer, self.name(n), "inside")
                 for i, sink in step.sinks.items():
                     if sink.kind == "store":
-                        self.line(f"store{sink.access}.v[j] = {self.stored(sink)};")
+                        self.line(f"store{sink.access}.v[j] = {self.stored(sink.nodes)};")
+                    elif sink.kind == "pick":
+                        test, position, *parts = sink.nodes
+                        target = f"b{self.space.accesses[sink.access].buffer}[{self.name(position)}]"
+                        self.line(
+                            f"if (live && inside && {self.name(test)}) {target} = {self.stored(parts)};"
+                        )
                     elif sink.kind == "columns":
                         for part, n in enumerate(sink.nodes):
                             self.combine(
@@ -141,7 +146,7 @@ class KernelWriter(ValueWriter, SumWriter):
         leader = "live && tx == 0 && blockIdx.x == 0"
         for i, sink in enumerate(self.sinks):
             if sink.kind == "row_store":
-                self.line(f"if ({leader}) {self.element(sink.access)} = {self.stored(sink)};")
+                self.line(f"if ({leader}) {self.element(sink.access)} = {self.stored(sink.nodes)};")
             elif sink.kind == "row_total":
                 for part, n in enumerate(sink.nodes):
                     self.combine(f"sink{i}_{part}", sink.reducer, self.name(n), leader)

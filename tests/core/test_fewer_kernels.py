@@ -25,6 +25,11 @@ def stencil_and_columns(xp, x):
     return xp.roll(y, 1, 0) * y, xp.sum(y * y, axis=(0, 1)), xp.sum(y), xp.swapaxes(y, 1, 2) * 2
 
 
+def probes(xp, x):
+    y = xp.exp(x - xp.max(x.real, axis=-1, keepdims=True))
+    return y, y[:, 2, ::4], y[-1, ::-5, 3], y[1, 1, 1], xp.roll(y, 1, 0)[:, 1:2, 4:6]
+
+
 def flips(xp, x):
     flat = x.reshape(-1)
     return flat * sum(xp.flip(flat.reshape(n, 2, -1), 1).reshape(-1) for n in (1, 2, 3, 6, 24))
@@ -38,7 +43,7 @@ def repeats(xp, x):
 @pytest.mark.parametrize(
     "shape", [(4, 6, 10), (4, 66, 130), pytest.param((3, 1000, 1000), marks=pytest.mark.slow)]
 )
-@pytest.mark.parametrize("f", [stencil_and_sum, stencil_and_columns, flips, repeats])
+@pytest.mark.parametrize("f", [stencil_and_sum, stencil_and_columns, probes, flips, repeats])
 def test_results_are_numpys(f, shape, device):
     x = normal(*shape)(np.random.default_rng(0), np.dtype("complex128" if shape[1] == 6 else "float64"))
     compiled, wanted = pb.prepare(pb.make_program(lambda x: f(pb, x), x), device), f(np, x)
@@ -46,7 +51,7 @@ def test_results_are_numpys(f, shape, device):
         assert_close(compiled.run(x), wanted)
 
 
-@pytest.mark.parametrize(("f", "count"), [(stencil_and_sum, 2), (flips, 1)])
+@pytest.mark.parametrize(("f", "count"), [(stencil_and_sum, 2), (flips, 1), (probes, 2)])
 def test_the_number_of_kernels(f, count):
     assert len(kernels(lambda x: f(pb, x), Spec((4, 66, 130), "float64"))) == count
 
@@ -64,6 +69,17 @@ def test_a_checkpoint_is_not_computed_again_in_the_forward_kernel():
 def normalized_twice(xp, x):
     y = x / xp.sum(x * x) + xp.sum(x, axis=0)
     return xp.cos(y) * x / xp.max(y), xp.sum(y * y, axis=1)
+
+
+@pytest.mark.nvrtc
+def test_a_small_slice_is_written_by_the_kernel_that_computes_it():
+    def f(x):
+        y = pb.exp(x)
+        return y, y[:, 2, ::4]
+
+    (e,) = kernels(f, Spec((4, 66, 130), "complex64"))
+    sizes = [atom.spec.size for atom in e.inputs + e.outputs]
+    emit(e.params["region"], e.params["space"], sizes, 132).first.check("sm_90")
 
 
 @pytest.mark.nvrtc

@@ -4,6 +4,7 @@ import math
 
 from pullback.compiler.loops.limits import LoopLimits
 from pullback.compiler.target import GateLimits, RowLimit, Target
+from pullback.core.dtypes import float32, float64
 from pullback.core.engine import BackendKind
 
 TARGET = Target(
@@ -59,4 +60,5 @@ TARGET = Target(
         nodes=12_000,  # about two seconds of NVRTC
     ),
     cache=32 << 20,  # of the second level's 50 MB, since its two halves hold some lines twice
+    rounded_products={float32: "__fmul_rn({0}, {1})", float64: "__dmul_rn({0}, {1})"},
 )

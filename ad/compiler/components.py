@@ -112,7 +112,7 @@ class _Splitter:
             params = {"shape": _narrowed(y.spec.shape)}
         operands = zip(*(self.split(x, count) for x in inputs))
         each = functools.cache(lambda xs: self.apply(op, xs, y.spec, **params))
-        self.components[y] = parts = [each(xs) for xs in operands]
+        parts = self.components.setdefault(y, [each(xs) for xs in operands])
         if y not in self.chosen:
             self.equations.append(
                 Equation(assemble.concatenate, tuple(parts), (y,), {"axis": y.spec.ndim - 1})

@@ -177,7 +177,7 @@ class _Fuser:
         return True
 
     def pointwise(self, equation: Equation, nodes: int) -> None:
-        (var,), shapes = equation.outputs, [x.spec.shape for x in equation.inputs]
+        (var,) = equation.outputs
         homes = self.repeaters(var)
         if not homes:
             homes = self.scalar_repeaters(equation, nodes)
@@ -188,7 +188,8 @@ class _Fuser:
             if equation.op is views.lookup:
                 self.add(group, equation, index, [None, index])
             else:
-                self.add(group, equation, index, [addressing.broadcast_operand(index, s) for s in shapes])
+                operands = [(x, addressing.broadcast_operand(index, x.spec.shape)) for x in equation.inputs]
+                self.join(group, Member(equation, index, operands, repeated=len(homes) > 1))
 
     def assembly(self, equation: Equation) -> None:
         (var,), parts = equation.outputs, parts_of(equation)
@@ -227,6 +228,10 @@ class _Fuser:
         """Every read of `var`, if computing it at each moves fewer bytes than storing it would."""
         reads, recipe = list(self.reads.get(var, ())), self.recipes.get(var)
         if not recipe or len(reads) < 2 or var in self.stored:
+            return []
+        # The cache passes a smaller value on. Only a stencil gains, if it then loads nothing more.
+        stencil = len({group for group, _ in reads}) == 1
+        if (stencil and len(recipe.sources) > 1) or not (stencil or var.spec.size >= self.target.large):
             return []
 
         def extra_bytes(group: Group) -> int:

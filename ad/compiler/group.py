@@ -35,6 +35,7 @@ class Member(NamedTuple):
     at: Index
     operands: Sequence[tuple[Atom, Index | None]]  # None for one whose whole buffer it needs
     window: Window | None = None  # for a reshape that looks its elements up, where they are in its operand
+    repeated: bool = False  # whether the op is computed elsewhere too, and must give the same bits
 
 
 class Group:

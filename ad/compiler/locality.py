@@ -1,19 +1,15 @@
 """Helping the last-level cache to carry values from one large kernel to the next.
 
 What a step touched last is what the cache still holds, so the next kernel starts at that end. And a value
-that is not needed again soon is marked, so that it does not push out one that is.
+that the next large step does not read is marked, so that it does not push out one that it does.
 """
 
 from __future__ import annotations
-
-import itertools
 
 from pullback.compiler.region import fused
 from pullback.compiler.storage import reshape_roots
 from pullback.core.program import Atom, Equation, Program
 from pullback.ops import views
-
-_SOON = 2  # sizes of the cache that may be moved before a value's next use, if it is to be kept
 
 
 def _traffic(equation: Equation) -> int:
@@ -27,7 +23,6 @@ def for_the_cache(program: Program, cache: float) -> Program:
     if len(large) < 2:
         return program
     roots = reshape_roots(equations)
-    moved = [0, *itertools.accumulate(_traffic(equations[i]) for i in large)]
     # The place among the large steps where each value is next read. The caller may read any of its own.
     next_use: dict[Atom, int] = {roots.get(atom, atom): len(large) for atom in program.outputs}
     backwards = False  # other ops run forwards, and so does whatever follows the program
@@ -37,11 +32,7 @@ def for_the_cache(program: Program, cache: float) -> Program:
         follows_other = place > 0 and equations[large[place - 1]].op is not fused
         backwards = op is fused and (follows_other or not backwards)
         if op is fused and _traffic(equations[i]) > cache:
-            far = [
-                number
-                for number, atom in enumerate(atoms)
-                if atom not in next_use or moved[next_use[atom]] - moved[place + 1] > _SOON * cache
-            ]
+            far = [number for number, atom in enumerate(atoms) if next_use.get(atom) != place + 1]
             space = params["space"]._replace(backwards=backwards, passing=tuple(far))
             equations[i] = Equation(op, inputs, outputs, params | {"space": space})
         next_use.update(dict.fromkeys(atoms[: len(inputs)], place))

@@ -104,6 +104,10 @@ class _Lowering:
         if isinstance(op, Reduction):
             parts = operands[0].parts
             return Value(graph, [graph.node("reduce", graph.nodes[part].dtype, [part], op) for part in parts])
+        rounded = self.target.rounded_products.get(operands[0].dtype)
+        if op is scalar.multiply and member.repeated and rounded:
+            factors = [x.parts[0] for x in operands]
+            return Value(graph, [graph.node("map", operands[0].dtype, factors, (op, rounded))])
         if isinstance(op, Elementwise):
             return graph.process(op, operands, member.equation.params)
         return operands[0]  # of a view, whose index has done its work
@@ -155,11 +159,26 @@ class _Lowering:
 
     def either(self, test: Tensor, a: Value, b: Value) -> Value:
         """`where`. Two loads from one buffer, as in `roll`, may become one from a position that it picks."""
-        loads = [self.loads.get(value.parts) for value in (a, b)]
-        if self.target.gathers_freely and loads[0] and loads[1] and loads[0][0] is loads[1][0]:
+        shared = self.as_one(test, a, b) if self.target.gathers_freely else None
+        return self.graph.lift(scalar.where(test, a, b)) if shared is None else shared
+
+    def as_one(self, test: Tensor, a: Value, b: Value) -> Value | None:
+        """That choice, if the two values differ only in where they load from."""
+        graph, loads = self.graph, [self.loads.get(value.parts) for value in (a, b)]
+        if a.parts == b.parts:
+            return a
+        if loads[0] and loads[1] and loads[0][0] is loads[1][0]:
             position = scalar.where(test, self.position(loads[0][1]), self.position(loads[1][1]))
-            return self.lookup(loads[0][0], self.graph.lift(position))
-        return self.graph.lift(scalar.where(test, a, b))
+            return self.lookup(loads[0][0], graph.lift(position))
+        first, second = (graph.nodes[value.parts[0]] for value in (a, b))
+        if len(a.parts) > 1 or first.kind != "map" or first._replace(args=second.args) != second:
+            return None
+        differing = [(x, y) for x, y in zip(first.args, second.args) if x != y]
+        inner = self.as_one(test, *(Value(graph, [n]) for n in differing[0])) if len(differing) == 1 else None
+        if inner is None:
+            return None
+        args = [x if x == y else inner.parts[0] for x, y in zip(first.args, second.args)]
+        return Value(graph, [graph.node("map", first.dtype, args, first.detail)])
 
 
 def _merged(dims: Sequence[int], sizes: Sequence[int], strides: Sequence[dict[int, int]]) -> dict[int, int]:

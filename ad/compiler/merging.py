@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from pullback.compiler.addressing import ZERO, Affine, Index, along, flat
 from pullback.compiler.assembly import Part
-from pullback.compiler.group import Group, Member, Result
+from pullback.compiler.group import Group
 from pullback.core.program import Atom, Equation, Var
 from pullback.ops import views
 
@@ -70,17 +70,13 @@ def _absorb(writer: Group, reader: Group, reads: Sequence[tuple[Atom, Index | No
     if not _has_room(writer, reader, columns) or list(columns or ()) != sorted(columns or ()):
         return False
 
-    def moved(index: Index) -> Index:
-        return _renamed(index, dims)
-
-    writer.members[:0] = [
-        Member(equation, moved(at), [(atom, index and moved(index)) for atom, index in operands], window)
-        for equation, at, operands, window in reader.members
-    ]
-    writer.results[:0] = [
-        Result(var, moved(at), frozenset(dims[dim] for dim in over), (atom, moved(index)), *rest)
-        for var, at, over, (atom, index), *rest in reader.results
-    ]
+    for member in reversed(reader.members):
+        operands = [(atom, index and _renamed(index, dims)) for atom, index in member.operands]
+        writer.members.insert(0, member._replace(at=_renamed(member.at, dims), operands=operands))
+    for result in reversed(reader.results):
+        (atom, index), over = result.source, frozenset(dims[dim] for dim in result.over)
+        source = atom, _renamed(index, dims)
+        writer.results.insert(0, result._replace(at=_renamed(result.at, dims), over=over, source=source))
     writer.columns = writer.columns if columns is None else columns
     writer.wanted |= reader.wanted - written.keys()
     writer.weight += reader.weight

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pullback.compiler.groups.limits import GroupLimits
 from pullback.compiler.loops.limits import LoopLimits
+from pullback.core.dtypes import DType
 from pullback.core.engine import BackendKind
 from pullback.core.primitive import AnyOp, Rule
 
@@ -67,6 +68,8 @@ class Target(NamedTuple):
     groups: GroupLimits = GroupLimits()  # of independent small steps, which run together
 
     cache: float = float("inf")  # bytes in the last level, if kernels can steer what it keeps
+    # Where the backend fuses products into additions, templates for a product that it leaves alone.
+    rounded_products: Mapping[DType, str] = {}
 
     # Products whose time is that of their memory traffic.
     min_shared_matrix: int = 1 << 20  # from this on, two products with vectors gain by reading it once

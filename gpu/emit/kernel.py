@@ -20,7 +20,7 @@ from pullback.gpu.emit.values import ValueWriter
 from pullback.gpu.kernels.launch import Launch, ctype
 
 _SHORT_SUM = 16  # rows, which keep single precision and hide the cost of one addition in double
-_OVERLAPS_BELOW = 1 << 20  # points; a larger kernel hardly feels its launch, and gains from `__restrict__`
+_OVERLAPS_BELOW = 1 << 17  # points; a larger kernel gains more from `__restrict__`
 
 
 class KernelWriter(ValueWriter, SumWriter):

@@ -16,6 +16,7 @@ from pullback.compiler.region import Node
 from pullback.core import dtypes as dt
 from pullback.gpu.emit.text import Text
 from pullback.gpu.kernels.launch import STATUS, ctype
+from pullback.gpu.target import TARGET
 from pullback.ops import scalar
 
 _QUICK = {
@@ -29,7 +30,6 @@ _QUICK = {
 _KEEPS_NAN = {scalar.add, scalar.subtract, scalar.multiply, scalar.divide, scalar.negative}
 _KEEPS_NAN |= {scalar.zmul, scalar.zdiv, scalar.sqrt}
 _FROM_BITS = {dt.float32: "__int_as_float({:#x})", dt.float64: "__longlong_as_double({:#x}ull)"}
-_ROUNDED_PRODUCT = {dt.float32: "__fmul_rn({0}, {1})", dt.float64: "__dmul_rn({0}, {1})"}
 _QUICK_FROM = 1 << 18  # elements; a smaller kernel is not worth the longer compilation
 
 
@@ -46,7 +46,7 @@ def formatted(template: str, args: Sequence[str], dtype: dt.DType, result: dt.DT
 
 def unfused(template: str, dtype: dt.DType, readers: int) -> str:
     """Fusing a product into one of its readers alone would make `x - max(x)` differ from 0 at the maximum."""
-    return _ROUNDED_PRODUCT[dtype] if template == "{0} * {1}" and readers > 1 else template
+    return TARGET.rounded_products[dtype] if template == "{0} * {1}" and readers > 1 else template
 
 
 def guarded(node: Node, args: Sequence[str], status: str, failure: str) -> str:

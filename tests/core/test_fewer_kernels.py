@@ -25,6 +25,12 @@ def stencil_and_columns(xp, x):
     return xp.roll(y, 1, 0) * y, xp.sum(y * y, axis=(0, 1)), xp.sum(y), xp.swapaxes(y, 1, 2) * 2
 
 
+def scaled_stencil(xp, x):
+    y = xp.exp(x) * x[0]
+    near, far = y * 1.3, -y / 12
+    return xp.roll(near, 1, 1) + xp.roll(near, -1, 2) + xp.roll(far, 2, 1) + xp.roll(far, -2, 2) - y
+
+
 def probes(xp, x):
     y = xp.exp(x - xp.max(x.real, axis=-1, keepdims=True))
     return y, y[:, 2, ::4], y[-1, ::-5, 3], y[1, 1, 1], xp.roll(y, 1, 0)[:, 1:2, 4:6]
@@ -43,7 +49,7 @@ def repeats(xp, x):
 @pytest.mark.parametrize(
     "shape", [(4, 6, 10), (4, 66, 130), pytest.param((3, 1000, 1000), marks=pytest.mark.slow)]
 )
-@pytest.mark.parametrize("f", [stencil_and_sum, stencil_and_columns, probes, flips, repeats])
+@pytest.mark.parametrize("f", [stencil_and_sum, stencil_and_columns, scaled_stencil, probes, flips, repeats])
 def test_results_are_numpys(f, shape, device):
     x = normal(*shape)(np.random.default_rng(0), np.dtype("complex128" if shape[1] == 6 else "float64"))
     compiled, wanted = pb.prepare(pb.make_program(lambda x: f(pb, x), x), device), f(np, x)
@@ -54,6 +60,19 @@ def test_results_are_numpys(f, shape, device):
 @pytest.mark.parametrize(("f", "count"), [(stencil_and_sum, 2), (flips, 1), (probes, 2)])
 def test_the_number_of_kernels(f, count):
     assert len(kernels(lambda x: f(pb, x), Spec((4, 66, 130), "float64"))) == count
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("size", [1 << 15, 1 << 20])
+def test_copies_of_a_product_round_alike(size, dtype, device):
+    def f(x):
+        y = x * 0.7
+        return pb.roll(y, 1) - y, y - pb.sum(y[:2]) / 2, y - pb.sum(y) / size
+
+    x = np.full(size, 1 / 3, dtype)
+    compiled = pb.prepare(pb.make_program(f, x), device)
+    for _ in range(4):
+        assert [int(pb.count_nonzero(y)) for y in compiled.run(x)[:2]] == [0, 0]
 
 
 def test_a_checkpoint_is_not_computed_again_in_the_forward_kernel():

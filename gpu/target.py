@@ -2,6 +2,7 @@
 
 import math
 
+from pullback.compiler.groups.limits import GroupLimits
 from pullback.compiler.loops.limits import LoopLimits
 from pullback.compiler.target import GateLimits, RowLimit, Target
 from pullback.core.dtypes import float32, float64
@@ -39,6 +40,13 @@ TARGET = Target(
         max_tile=2048,  # four such blocks fit the shared memory of a multiprocessor
         tiles=512,
         run_bytes=64,  # what one access to memory moves
+    ),
+    groups=GroupLimits(
+        elements=1 << 20,  # a factorization of up to 1,024 rows leaves most of the device idle
+        min_members=4,  # fewer do as well as branches of a graph, where a node costs a microsecond
+        max_members=256,
+        min_pieces=16,
+        ahead_bytes=1 << 25,  # they stay in the second-level cache
     ),
     loops=LoopLimits(
         registers=16,  # a thread has 255 words, for a dozen such values in double precision

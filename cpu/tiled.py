@@ -24,9 +24,9 @@ from pullback.ops.gemm import Axis, Conj, by_role, extent, offsets
 
 _VECTORS, _HEIGHT = 2, 6  # of a tile. Its twelve sums and their factors fill AVX2's sixteen registers
 _DEPTH = 256  # terms at a time, so that a tile's rows stay in the first-level cache
-_BLOCK_BYTES = 1 << 17  # of panels, which stay in the second-level cache
+_BLOCK_BYTES = 1 << 18  # of panels, which stay in the second-level cache
 _SHALLOW_BLOCK_BYTES = 1 << 14  # or in the first, if that leaves the block wide enough
-_MIN_COLUMNS = 64  # of a block, among which the cost of fetching a row is shared
+_MIN_COLUMNS = 128  # of a block, among which the cost of fetching a row is shared
 _STRIP = 16  # terms that are copied side by side, whose lines are then read to their ends
 _MAX_TABLE = 1 << 18  # entries
 _LINE = 64  # bytes

@@ -1,20 +1,30 @@
-"""Running sums and products, and differences."""
+"""Running sums, products and extremes, and differences."""
 
 from __future__ import annotations
 
 from pullback.arrays.axes import as_axis, as_shape
 from pullback.arrays.fusing import fusing
 from pullback.arrays.indexing import flat_or_along
-from pullback.arrays.promotion import ArrayLike, accumulating, operand, promote
+from pullback.arrays.promotion import ArrayLike, accumulating, inexact, operand, promote
 from pullback.core import dtypes as dt
 from pullback.core.devices import following
 from pullback.core.primitive import Primitive
 from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError, DTypeError, ShapeError
-from pullback.ops import cumulative, views
+from pullback.ops import cumulative, scalar, views
 from pullback.ops.assemble import concatenate, resized, span
+from pullback.ops.running import Combination, running_extreme
 
-__all__ = ["cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "diff"]
+__all__ = [
+    "cumlogsumexp",
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumsum",
+    "cumulative_prod",
+    "cumulative_sum",
+    "diff",
+]
 
 
 def _running(
@@ -62,6 +72,26 @@ def cumsum(x: ArrayLike, /, axis: int | None = None, dtype: dt.DTypeLike = None)
 def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: dt.DTypeLike = None) -> Tensor:
     """The running product along `axis`; by default, of the flattened `x`."""
     return _running(cumulative.cumulative_prod, x, axis, dtype, None)
+
+
+def _so_far(name: str, by: Combination, x: ArrayLike, axis: int, reverse: bool) -> Tensor:
+    (x,) = promote(name, inexact(x) if by == "logaddexp" else x, dtypes=getattr(scalar, by).dtypes)
+    return running_extreme(x, axis=as_axis(name, axis, x.ndim), reverse=bool(reverse), by=by)
+
+
+def cummax(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Tensor:
+    """The largest element so far along `axis`. Ties share the derivative equally."""
+    return _so_far("cummax", "maximum", operand, axis, reverse)
+
+
+def cummin(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Tensor:
+    """The smallest element so far along `axis`. Ties share the derivative equally."""
+    return _so_far("cummin", "minimum", operand, axis, reverse)
+
+
+def cumlogsumexp(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Tensor:
+    """`log(cumsum(exp(x)))` along `axis`, without overflow."""
+    return _so_far("cumlogsumexp", "logaddexp", operand, axis, reverse)
 
 
 @fusing()

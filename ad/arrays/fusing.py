@@ -124,7 +124,8 @@ def fusing(*, derivatives: bool = False) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         @functools.wraps(function)
         def fused_when_hot(*args: Any, **kwargs: Any) -> Any:
-            first = args[0] if args else None
+            first: Any = args[0] if args else None
+            first = first[0] if type(first) in (list, tuple) and first else first
             engine = first.engine if isinstance(first, Tensor) else None
             if not engine or engine.plans_cheaply or state.trace is not EAGER or state.debug:
                 return function(*args, **kwargs)

@@ -10,6 +10,7 @@ import numpy as np
 
 from pullback.arrays.axes import as_axis, as_shape
 from pullback.arrays.datatypes import astype
+from pullback.arrays.fusing import fusing
 from pullback.arrays.manipulation import atleast_1d, atleast_2d, ravel, shape, size, squeeze
 from pullback.arrays.promotion import ArrayLike, beside, operand, promote
 from pullback.core.dtypes import DTypeLike
@@ -53,6 +54,7 @@ def concat(arrays: Iterable[ArrayLike], /, axis: int | None = 0, *, dtype: DType
 concatenate = concat
 
 
+@fusing()
 def stack(arrays: Iterable[ArrayLike], /, axis: int = 0, *, dtype: DTypeLike = None) -> Tensor:
     """Join tensors of one shape along a new axis."""
     xs = _parts("stack", arrays, dtype)

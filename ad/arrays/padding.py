@@ -149,15 +149,19 @@ def repeat(
         size = int(counts.sum()) if size is None else size
     with following([x, counts]):
         if size is None:
-            counts = known(as_tensor(counts), "repeat")
             with setting("trace", EAGER):
-                size = max(0, int(reduce_sum(_checked(counts, length), axes=(0,), keepdims=False)))
-        ends = cumulative_sum(_checked(as_tensor(counts), length), axis=0, reverse=False)
+                ends, total = _ends(known(as_tensor(counts), "repeat"), length)
+                size = max(0, int(total))
+        else:
+            ends, _ = _ends(as_tensor(counts), length)
         (size,) = as_shape("repeat", size)
         sources = searchsorted(ends, views.iota(size=size), right=True)
         return gather(x, views.reshaped(sources, resized((1,) * x.ndim, axis, size)), axis=axis, unique=False)
 
 
-def _checked(counts: Tensor, length: int) -> Tensor:
+@fusing()
+def _ends(counts: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """Where the copies of each element end, and where all do."""
     counts = convert(counts, dt.int64)
-    return views.broadcasted(guard(counts, counts < 0, _NEGATIVE, counts), (length,))
+    counts = views.broadcasted(guard(counts, counts < 0, _NEGATIVE, counts), (length,))
+    return cumulative_sum(counts, axis=0, reverse=False), reduce_sum(counts, axes=(0,), keepdims=False)

@@ -8,6 +8,7 @@ from typing import Any
 from pullback.arrays import elementwise as ew
 from pullback.arrays.axes import Axes, as_axes
 from pullback.arrays.creation import full_like
+from pullback.arrays.fusing import fusing
 from pullback.arrays.indexing import in_dtype_of
 from pullback.arrays.parts import abs_squared
 from pullback.arrays.promotion import ArrayLike, accumulating, beside, convert, operand
@@ -176,6 +177,7 @@ def numbers_in(x: Tensor, where: ArrayLike) -> Tensor:
     return x == x if where is None else ew.logical_and(x == x, where)
 
 
+@fusing()
 def nansum(
     x: ArrayLike,
     /,
@@ -202,6 +204,7 @@ def _skipping_nan(
     return ew.where(any(x == x, axis, keepdims=keepdims), best, math.nan)
 
 
+@fusing()
 def nanmax(
     x: ArrayLike,
     /,
@@ -215,6 +218,7 @@ def nanmax(
     return _skipping_nan(reduce_max, operand(x), axis, keepdims, initial, where)
 
 
+@fusing()
 def nanmin(
     x: ArrayLike,
     /,

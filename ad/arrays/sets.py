@@ -7,6 +7,7 @@ Their number is known only outside `jit`. With `size` the result has that length
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 from pullback.arrays.cumulative import cumsum, diff
@@ -20,7 +21,7 @@ from pullback.arrays.searching import nonzero
 from pullback.arrays.selection import known
 from pullback.arrays.sorting import argsort
 from pullback.core.devices import following
-from pullback.core.eager import EAGER
+from pullback.core.eager import EAGER, is_eager
 from pullback.core.state import setting, state
 from pullback.core.tensor import Tensor
 from pullback.ops import views
@@ -62,11 +63,17 @@ class _Runs:
         self._shape = x.shape if axis is None else (length,)
         keys = known(self._x, name) if size is None else self._x.detach()
         with setting("trace", EAGER if size is None else state.trace), following([keys]):
-            self._order, self._is_start = _ordered(keys, self._axis, equal_nan)
-            (self._starts,) = nonzero(self._is_start, size=size, fill_value=length)
-        self._is_padded = size is not None
+            self._order, self._ranked, self._is_start = _ordered(keys, self._axis, equal_nan)
+        self._size, self._is_padded = size, size is not None
+
+    @cached_property
+    def _starts(self) -> Tensor:
+        with setting("trace", state.trace if self._is_padded else EAGER):
+            return nonzero(self._is_start, size=self._size, fill_value=self._length)[0]
 
     def values(self, fill_value: ArrayLike) -> Tensor:
+        if self._x.ndim == 1 and not self._is_padded and is_eager([self._x]):
+            return self._ranked[self._is_start].ravel()
         across = resized((1,) * self._x.ndim, self._axis, self._starts.size)
         values = gather(self._x, views.reshaped(self.indices(), across), axis=self._axis, unique=False)
         if not self._is_padded or fill_value is None:
@@ -89,8 +96,8 @@ class _Runs:
 
 
 @fusing()
-def _ordered(keys: Tensor, axis: int, equal_nan: bool) -> tuple[Tensor, Tensor]:
-    """What sorts the slices along `axis`, and which of the sorted ones start a run."""
+def _ordered(keys: Tensor, axis: int, equal_nan: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """What sorts the slices along `axis`, those as sorted rows, and which of them start a run."""
     rows = moveaxis(keys, axis, 0)
     rows = views.reshaped(rows, (len(rows), math.prod(rows.shape[1:])))
     order = _lexical_order(rows)
@@ -98,7 +105,7 @@ def _ordered(keys: Tensor, axis: int, equal_nan: bool) -> tuple[Tensor, Tensor]:
     differs = ranked[1:] != ranked[:-1]
     if equal_nan and rows.shape[1] == 1:
         differs &= ranked[:-1] == ranked[:-1]  # NaN comes last
-    return order, pad(differs.any(1), (min(len(rows), 1), 0), constant_values=True)
+    return order, ranked, pad(differs.any(1), (min(len(rows), 1), 0), constant_values=True)
 
 
 @fusing()

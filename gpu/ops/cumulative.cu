@@ -1,54 +1,8 @@
 // Scans along the middle axis of (outer, length, inner). A team of lanes walks through one chunk of a line.
 // A long line takes two passes: the first finds the total of each chunk, and the second starts from their
 // scan. The order of operations is fixed, so the result is the same in every run.
-using namespace pb;
 
 constexpr int ITEMS = 4;
-
-// A monoid has `identity`, `then`, `load` from up to two operands, and `value`.
-template <class W> struct Sum {
-  W total;
-  static Sum identity() { return {-W(0)}; }  // adding to -0.0 keeps either zero
-  template <class T> static Sum load(const T* x, const T*, i64 i) { return {W(x[i])}; }
-  Sum then(Sum next) const { return {total + next.total}; }
-  W value() const { return total; }
-};
-
-inline double scaled(double x, int power) { return scalbn(x, power); }
-inline complex128 scaled(complex128 z, int power) { return {scalbn(z.re, power), scalbn(z.im, power)}; }
-
-// The exponent is kept apart: a stretch of factors may overflow although no running product does.
-template <class W> struct Product {
-  W fraction;
-  i64 exponent;
-  static Product identity() { return {W(1), 0}; }
-  static Product balanced(W fraction, i64 exponent) {
-    double size = fmax(fabs(real(fraction)), fabs(imag(fraction)));
-    if ((size > 0x1p-400 && size < 0x1p400) || size == 0 || !isfinite(size)) return {fraction, exponent};
-    int power = ilogb(size);
-    return {scaled(fraction, -power), exponent + power};
-  }
-  template <class T> static Product load(const T* x, const T*, i64 i) { return balanced(W(x[i]), 0); }
-  Product then(Product next) const { return balanced(fraction * next.fraction, exponent + next.exponent); }
-  W value() const { return exponent ? scaled(fraction, int(min(max(exponent, -4000ll), 4000ll))) : fraction; }
-};
-template <> struct Product<u64> {
-  u64 total;
-  static Product identity() { return {1}; }
-  template <class T> static Product load(const T* x, const T*, i64 i) { return {u64(x[i])}; }
-  Product then(Product next) const { return {total * next.total}; }
-  u64 value() const { return total; }
-};
-
-// The map from h to factor * h + term, in which zero times anything is zero.
-template <class W> struct Affine {
-  W factor, term;
-  static W times(W a, W b) { return a == W(0) || b == W(0) ? W(0) : a * b; }
-  static Affine identity() { return {W(1), W(0)}; }
-  template <class T> static Affine load(const T* a, const T* b, i64 i) { return {W(a[i]), W(b[i])}; }
-  Affine then(Affine next) const { return {times(factor, next.factor), times(term, next.factor) + next.term}; }
-  W value() const { return term; }
-};
 
 template <class M> M from_lane(M m, int lane, int team) {
   int words[sizeof(M) / 4];

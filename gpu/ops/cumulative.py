@@ -1,4 +1,4 @@
-"""Running sums, running products and linear recurrences on CUDA."""
+"""Running sums, products and extremes, and linear recurrences on CUDA."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from pullback.core.spec import Spec
 from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source, scratch_layout
 from pullback.gpu.kernels.launch import ceil_div
 
-SOURCE = cuda_source(__file__, "cumulative.cu")
+SOURCE = cuda_source(__file__, "monoids.cuh", "cumulative.cu")
 _ITEMS, _THREADS = 4, 256  # as in the source
 _THREAD_BYTES = 128  # of a tile; with so many loads in flight, the wait for other tiles hardly shows
 _LONG_ROW = 512  # elements; a shorter row leaves most of a tile empty
 _BUSY_THREADS = 1 << 17  # lines are cut into chunks until about this many have work
+_EXTREMES = {"maximum": "Maximum", "minimum": "Minimum", "logaddexp": "LogSum"}
 _TOTAL_BYTES = 32  # the largest monoid
 
 
@@ -25,9 +26,15 @@ class Level(NamedTuple):
     totals: int
 
 
+def _type(monoid: str, x: Spec) -> str:
+    return (
+        f"{monoid}<{ctype(x.dtype)}>" if monoid in _EXTREMES.values() else f"{monoid}<Wide<{ctype(x.dtype)}>>"
+    )
+
+
 def _levels(monoid: str, x: Spec, axis: int, reverse: bool) -> list[Level]:
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    monoid, levels = f"{monoid}<Wide<{ctype(x.dtype)}>>", list[Level]()
+    monoid, levels = _type(monoid, x), list[Level]()
     while not levels or levels[-1].totals:
         # Neighbouring threads read neighbouring memory: along the line, or else across lines.
         team = 1 if inner >= 8 else min(32, 1 << ((length - 1) // _ITEMS).bit_length())
@@ -47,6 +54,8 @@ def _levels(monoid: str, x: Spec, axis: int, reverse: bool) -> list[Level]:
     samples=[
         ("Sum", Spec((9, 5), "int8"), 1, False),
         ("Product", Spec((9999,), "complex64"), 0, False),
+        ("Minimum", Spec((9, 5), "bool"), 1, True),
+        ("LogSum", Spec((999, 9), "float32"), 0, False),
         ("Affine", Spec((9, 5), "float32"), 0, True),
     ],
 )
@@ -65,7 +74,7 @@ def rows_launch(monoid: str, x: Spec, axis: int, reverse: bool) -> Launch:
     most = _THREAD_BYTES // max(x.dtype.itemsize, 4) // operands
     each = min(most, 1 << (ceil_div(length, _THREADS) - 1).bit_length())
     tiles = ceil_div(length, _THREADS * each)
-    name = f"scan_rows<{monoid}<Wide<{kind}>>, {kind}, {operands}, {each}>"
+    name = f"scan_rows<{_type(monoid, x)}, {kind}, {operands}, {each}>"
     return Launch(SOURCE, name, x.size // length * tiles, _THREADS, (*[...] * 5, length, tiles, reverse))
 
 
@@ -103,6 +112,10 @@ def _plan(monoid: str, engine: CudaEngine, *operands: Spec, axis: int, reverse: 
             launch(*place, at)
 
     return Step(run, f"scan {monoid.lower()}", total, launches=2 * len(levels) - 1, concurrent=True)
+
+
+def plan_extreme(engine: CudaEngine, x: Spec, *, axis: int, reverse: bool, by: str) -> Step:
+    return _plan(_EXTREMES[by], engine, x, axis=axis, reverse=reverse)
 
 
 plan_sum, plan_product, plan_recurrence = (partial(_plan, monoid) for monoid in ("Sum", "Product", "Affine"))

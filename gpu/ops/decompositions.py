@@ -12,6 +12,7 @@ from pullback.core.spec import Shape, Spec
 from pullback.core.tensor import Tensor
 from pullback.gpu.ops import radix
 from pullback.ops import scalar, views
+from pullback.ops.assemble import coordinate
 from pullback.ops.cumulative import widened
 from pullback.ops.gather import (
     SHORT_SUM,
@@ -25,10 +26,13 @@ from pullback.ops.gather import (
     widened_scatter,
 )
 from pullback.ops.order import argsort
-from pullback.ops.reduce import ordered_product
-from pullback.ops.sort import sort, sort_by_gather
+from pullback.ops.reduce import dropped, kept, ordered_product, reduce_max
+from pullback.ops.running import by_pairs, whole_product
+from pullback.ops.sort import first_maximum, first_minimum, sort, sort_by_gather
 
 _LONG_ROW = 64  # elements, beside which the sort of a row's index costs little
+_FEW_FACTORS = 8  # which are multiplied in ops that fuse
+_LAST = 2**32 - 1  # position that fits half an integer
 SMALL_TABLE = 48 << 10  # bytes of sums, which every device gives a block
 _CROWD = 16  # updates for each place; with fewer, the tables of the blocks cost more than they save
 
@@ -82,5 +86,34 @@ def sort_along_rows(x: Tensor, *, axis: int) -> Any:
     return _along_rows(sort, x, axis=axis) if radix.pays(x.spec, axis) else sort_by_gather(x, axis=axis)
 
 
+def _first_extreme(largest: bool, x: Tensor, *, axis: int) -> Tensor:
+    """A narrow value and its position fit one integer, so one reduction finds both, in one pass."""
+    if x.dtype.itemsize > 4 or x.shape[axis] > _LAST:
+        return (first_maximum if largest else first_minimum)(x, axis=axis)
+    key = x.astype(dt.int64) - 2**31 * (x.dtype is dt.uint32)
+    if dt.is_float(x.dtype):
+        size = scalar.bitcast(abs(x), dtype=dt.int32)
+        key = scalar.where(x < 0, -size, size).astype(dt.int64)
+    key = scalar.where.lifted(x != x, 2**31 - 1, key if largest else ~key)
+    best = reduce_max(key * (_LAST + 1) + (_LAST - coordinate(x.shape, axis)), axes=(axis,), keepdims=False)
+    return ~best & _LAST  # type: ignore[no-any-return]
+
+
+first_largest, first_smallest = partial(_first_extreme, True), partial(_first_extreme, False)
+
+
 def product(x: Tensor, *, axes: Shape, keepdims: bool) -> Any:
-    return ordered_product(x, axes=axes, keepdims=keepdims) if dt.is_inexact(x.dtype) else NotImplemented
+    if not dt.is_inexact(x.dtype):
+        return NotImplemented
+    if (count := math.prod(x.shape[axis] for axis in axes)) <= _FEW_FACTORS:
+        return ordered_product(x, axes=axes, keepdims=keepdims)
+    before = [axis for axis in range(axes[-1]) if axis not in axes]
+    lines = views.transposed(x, (*before, *axes, *range(axes[-1] + 1, x.ndim)))
+    lines = views.reshaped(
+        lines, (math.prod(lines.shape[: len(before)]), count, math.prod(x.shape[axes[-1] + 1 :]))
+    )
+    return views.reshaped(whole_product(lines, axis=1), (kept if keepdims else dropped)(x.shape, axes))
+
+
+def complex_by_pairs(x: Tensor, **params: Any) -> Any:
+    return by_pairs(x, **params) if dt.is_complex(x.dtype) else NotImplemented

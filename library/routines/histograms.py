@@ -19,10 +19,10 @@ Range = Sequence[ArrayLike] | None
 
 
 def _totals(index: Tensor, weights: Tensor | None, length: int) -> Tensor:
-    """The weight in each of `length` bins. The index `length` stands for none of them."""
+    """The weight in each of `length` bins. An index from `length` on stands for none of them."""
     counter = pb.int32 if index.size < 2**31 else pb.int64
     bins = pb.zeros(length + 1, counter if weights is None else weights.dtype)
-    totals: Tensor = bins.at[index].add(1 if weights is None else weights)[:length]
+    totals: Tensor = bins.at[index].add(1 if weights is None else weights, mode="clip")[:length]
     return totals.astype(pb.int64) if weights is None else totals
 
 
@@ -51,7 +51,7 @@ def bincount(
     w = _weights("bincount", weights, index.shape)
     if length is None:
         try:
-            largest = int(on_host("bincount", pb.max(index, initial=-1)))
+            largest = int(pb.max(index)) if index.size else -1
         except pb.TracerError:
             raise pb.TracerError("bincount: under jit or vmap, pass length= for the result's size") from None
         length = max(largest + 1, as_size("bincount", minlength))
@@ -60,7 +60,7 @@ def bincount(
 
 @routine
 def _counted(index: Tensor, w: Tensor | None, length: int) -> Tensor:
-    totals = _totals(pb.clip(index, 0, length), None if w is None else _double(w), length)
+    totals = _totals(index, None if w is None else _double(w), length)
     return checked(totals, index < 0, "bincount: x cannot be negative; subtract its minimum")
 
 
@@ -83,17 +83,22 @@ def _even_edges(name: str, x: Tensor, count: int, range: Range, dtype: DType) ->
     if len(range) != 2:
         raise pb.ArgumentError(f"{name}: a range is a lower and an upper end; got {range}")
     message = f"{name}: the range of the samples must be finite and rise; pass range=(low, high)"
+    narrow = f"{name}: the range is too narrow; use fewer bins"
     if not any(isinstance(end, Tensor) for end in range):
         low, high = range
         if not -math.inf < low <= high < math.inf:
             raise pb.ArgumentError(message)
         low, high = (low - 0.5, high + 0.5) if low == high else (low, high)
-        return pb.asarray(np.linspace(low, high, count + 1), dtype)
+        known = np.linspace(low, high, count + 1).astype(dtype)
+        if (known[1:] <= known[:-1]).any():
+            raise pb.ArgumentError(narrow)
+        return pb.asarray(known)
     low, high = (pb.asarray(end, dtype) for end in range)
     margin = 0.5 * (low == high).astype(dtype)
     low, high = low - margin, high + margin
     edges = pb.append(pb.arange(count, dtype=dtype) * ((high - low) / count) + low, high)
-    return checked(edges, ~(pb.isfinite(high - low) & (low <= high)), message)
+    edges = checked(edges, ~(pb.isfinite(high - low) & (low <= high)), message)
+    return checked(edges, edges[1:] <= edges[:-1], narrow)
 
 
 def _edges(name: str, x: Tensor, bins: ArrayLike, range: Range, weighted: bool) -> Tensor:
@@ -106,8 +111,7 @@ def _edges(name: str, x: Tensor, bins: ArrayLike, range: Range, weighted: bool) 
         except ValueError as error:
             raise pb.ArgumentError(f"{name}: {error}") from None
     if not pb.ndim(bins):
-        edges = _even_edges(name, x, as_size(name, bins), range, dtype)
-        return checked(edges, edges[1:] <= edges[:-1], f"{name}: the range is too narrow; use fewer bins")
+        return _even_edges(name, x, as_size(name, bins), range, dtype)
     edges = vector(name, "bins", pb.asarray(bins))
     if edges.size < 2:
         raise pb.ShapeError(f"{name}: needs at least two edges; got {edges.size}")

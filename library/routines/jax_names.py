@@ -9,16 +9,13 @@ import numpy as np
 
 import pullback as pb
 from pullback import Tensor, tree
-from pullback.extend import ArrayLike, as_axis, as_shape, inexact, is_staging
+from pullback.extend import ArrayLike, as_axis, as_shape, is_staging
 from pullback.routines.arguments import routine, tensor
 
 __all__ = [
     "Array",
     "block_until_ready",
     "conv_general_dilated",
-    "cumlogsumexp",
-    "cummax",
-    "cummin",
     "device_get",
     "device_put",
     "dynamic_index_in_dim",
@@ -60,29 +57,6 @@ def eval_shape(fun: Callable[..., PyTree], *args: PyTree, **kwargs: PyTree) -> P
 
     pb.make_program(noted, args, kwargs)
     return found[0]
-
-
-def _running(combine: Callable[..., Tensor], x: Tensor, axis: int, reverse: bool) -> Tensor:
-    result: Tensor = pb.associative_scan(combine, x, reverse, as_axis(combine.__name__, axis, x.ndim))
-    return result
-
-
-@routine
-def cummax(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Tensor:
-    """The largest element so far along `axis`."""
-    return _running(pb.maximum, tensor(operand), axis, reverse)
-
-
-@routine
-def cummin(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Tensor:
-    """The smallest element so far along `axis`."""
-    return _running(pb.minimum, tensor(operand), axis, reverse)
-
-
-@routine
-def cumlogsumexp(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Tensor:
-    """`log(cumsum(exp(x)))` along `axis`, without overflow."""
-    return _running(pb.logaddexp, inexact(tensor(operand)), axis, reverse)
 
 
 def _replaced(name: str, values: Sequence[Any], axis: int, value: Any) -> list[Any]:

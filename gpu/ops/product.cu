@@ -1,0 +1,30 @@
+// From (outer, length, inner) to (outer, groups, inner): a thread multiplies every `groups`-th factor of a line,
+// so neighbours read neighbouring memory. With the exponent kept apart, the order does not matter.
+template <class W, class From, class To>
+__global__ __launch_bounds__(256) void multiply(const From* __restrict__ x, To* __restrict__ y, i64 threads,
+                                                i64 line, i64 width) {  // length * inner, and groups * inner
+  using M = Product<W>;
+  constexpr int AHEAD = sizeof(From) == 4 ? 16 : 8;
+  const i64 id = thread_index();
+  if (id >= threads) return;
+  x += id / width * line;
+  M total = M::identity();
+  for (i64 i = id % width; i < line; i += AHEAD * width) {
+    From factors[AHEAD];
+#pragma unroll
+    for (int j = 0; j < AHEAD; ++j) {
+      if constexpr (sizeof(From) > sizeof(W)) factors[j] = i + j * width < line ? x[i + j * width] : M::identity();
+      else factors[j] = i + j * width < line ? x[i + j * width] : From(1);
+    }
+#pragma unroll
+    for (int j = 0; j < AHEAD; ++j) {
+      if (is_complex<W> && i + j * width >= line) break;  // an infinite part times 1 + 0i is NaN
+      if constexpr (sizeof(From) > sizeof(W)) total = total.then(factors[j]);
+      else if constexpr (sizeof(From) > 4) total = total.then(M::load(factors, factors, j));
+      else if (j % 4 == 0)  // four floats are within 2^600 of 1
+        total = total.then({W(factors[j]) * W(factors[j + 1]) * (W(factors[j + 2]) * W(factors[j + 3])), 0});
+    }
+  }
+  if constexpr (sizeof(To) > sizeof(W)) y[id] = total;
+  else y[id] = To(total.value());
+}

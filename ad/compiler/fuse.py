@@ -206,12 +206,17 @@ class _Fuser:
         repeats = 1 < len(reads) <= _MAX_READS and var not in self.stored
         if not (repeats and all(group.has_room(nodes * len(reads)) for group, _ in reads)):
             home = self.in_passing(equation, nodes)
-            if not home and copies:
+            # Its own plan would first have each part of a `roll` copied out.
+            sliced = self.target.gathers_freely and all(map(self.is_slice, equation.inputs))
+            if not home and copies and not sliced:
                 return self.alone(equation)
             reads = [home or self.as_result(var, nodes)]
         for group, index in reads:
             group.weight += nodes
             self.join(group, Member(equation, index, [(part.atom, part.within(index)) for part in parts]))
+
+    def is_slice(self, atom: Atom) -> bool:
+        return atom in self.made_by and self.made_by[atom].op is views.slice_
 
     def in_passing(self, equation: Equation, nodes: int) -> tuple[Group, Index] | None:
         """The kernel that reads a pointwise value, with its index there, if that may compute it too."""

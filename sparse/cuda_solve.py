@@ -62,13 +62,14 @@ def plan_solve(engine: CudaEngine, data: Spec, rows: Spec, columns: Spec, b: Spe
         factors = qr.recent.factors(entries, lines, places) if len(entries) else None
         engine.fill(flag, int(not factors or factors.singular), 1)
         if not factors or factors.singular:
-            return engine.fill(result, 0, b.nbytes)
+            engine.fill(result, 0, b.nbytes)
+            return
         block, column, solution = (scratch + offset for offset in offsets)
         permute(*(buffer.ptr for buffer in factors.forth), right, block, 0)
         for at in range(block, block + k * dtype.itemsize, dtype.itemsize):
             copy(size, at, k, column, 1)
             qr.solve(factors, dtype, size, column, solution)
             copy(size, solution, 1, at, k)
-        return permute(*(buffer.ptr for buffer in factors.back), block, result, 0)
+        permute(*(buffer.ptr for buffer in factors.back), block, result, 0)
 
     return Step(run, "cusolver sparse QR", nbytes, capturable=False, launches=3 * k + 3)

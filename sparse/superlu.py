@@ -56,7 +56,9 @@ def solve_routine(*operands: Spec, layout: Layout, **_: Any) -> native.Routine |
 
     def in_place(*addresses: int) -> None:
         *given, x, singular = (
-            np.frombuffer((ctypes.c_char * spec.nbytes).from_address(at), spec.dtype).reshape(spec.shape)
+            np.frombuffer(memoryview((ctypes.c_char * spec.nbytes).from_address(at)), spec.dtype).reshape(
+                spec.shape
+            )
             for spec, at in zip(specs, addresses)
         )
         x[...], singular[...] = run(*given)

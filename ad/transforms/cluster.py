@@ -95,7 +95,7 @@ class Job:
             return x[tuple(slice(None) if i is None else slice(box[i].start, box[i].stop) for i in cut)]
 
         shared = [None if i in own else x for i, x in enumerate(self.arrays)]
-        pieces = [tuple((i, piece(box, *pair)) for i, pair in own.items()) for box in boxes]
+        pieces: list[Pieces] = [tuple((i, piece(box, *pair)) for i, pair in own.items()) for box in boxes]
         return Job(self.program, self.slicing, shared, self.on_error), pieces
 
     def run(self, box: Box, pieces: Pieces = ()) -> _Part:

@@ -48,7 +48,7 @@ class Passage(NamedTuple):
         """That length."""
         moving = pb.where(self.stage == _RETURN, t, self.pace * pb.take(levels, self.switch, mode="clip"))
         moving = pb.where(self.stands & pb.isfinite(moving), moving, 0)
-        return pb.stop_gradient(moving) - moving
+        return pb.subtract(pb.stop_gradient(moving), moving)
 
     def continued(self) -> Passage:
         return self._replace(stage=pb.where((self.stage == 0) | (self.stage == _RETURN), 0, self.stage + 1))

@@ -66,10 +66,37 @@ def _row(piece: Piece, itemsize: int) -> list[int]:
     ]
 
 
-def _write_kernel(b: Builder, given: Pointer, task: Value, _: Value, dtype: DType) -> None:
-    """It takes the table, where each task starts in that, the result, and the sources."""
+def _write_piece(b: Builder, entry: Pointer, row: _Row, base: Sequence[Value], dtype: DType) -> None:
+    """Elements move as integers, so that no bit of a NaN changes."""
     real, parts = real_of(dtype), 1 + is_complex(dtype)
     bits, lanes = as_dtype(f"int{8 * real.itemsize}"), max(parts, vector_lanes(real))
+    of_real, of_imag, zero = (
+        (b.value(flag).astype(bits) * int(np.iinfo(bits).min)).spread(lanes)
+        for flag in (row.flips_real, row.flips_imag, row.adds_zero)
+    )
+    signs = (b.vector([i % parts for i in range(lanes)], bits) == 0).select(of_real, of_imag)
+
+    def move(source: Value, target: Value, width: int) -> None:
+        flipped, replaced = (x.shuffle(range(width)) if width < lanes else x for x in (signs, zero))
+        x = source.pointer(bits).load(width) ^ flipped
+        target.pointer(bits).store((x == replaced).select(0, x))  # adding zero changes only -0.0
+
+    last = b.value(row.columns) * dtype.itemsize - lanes * real.itemsize  # where a row's last vector starts
+    dense = (last >= 0) & (b.value(row.source_step) == dtype.itemsize) & (row.target_step == row.source_step)
+    with walk(entry + len(row), row.rank, 0, b.value(row.planes), base) as (_, plane):
+        with b.when(dense), b.loop(0, row.rows, once=True) as i:
+            source, target = plane[0] + i * row.source_row_step, plane[1] + i * row.target_row_step
+            with b.loop(0, last, lanes * real.itemsize) as at:
+                move(source + at, target + at, lanes)
+            move(source + last, target + last, lanes)  # it may overlap the one before, and needs no mask
+        with b.when(~dense), b.loop(0, row.rows, once=True) as i:
+            source, target = plane[0] + i * row.source_row_step, plane[1] + i * row.target_row_step
+            with b.loop(0, row.columns, once=True) as j:
+                move(source + j * row.source_step, target + j * row.target_step, parts)
+
+
+def _write_kernel(b: Builder, given: Pointer, task: Value, _: Value, dtype: DType) -> None:
+    """It takes the table, where each task starts in that, the result, and the sources."""
     table, bounds = given[0].pointer(int64), given[1].pointer(int64)
     position = b.variable(bounds[task])
     with b.repeat() as proceed:
@@ -77,34 +104,8 @@ def _write_kernel(b: Builder, given: Pointer, task: Value, _: Value, dtype: DTyp
         entry = table + position.value
         row = _Row(*(entry[i] for i in range(len(_Row._fields))))  # type: ignore[arg-type]
         position.value += len(row) + 3 * row.rank
-        imaginary = b.vector([i % parts for i in range(lanes)], bits)
-        flips = [b.value(flip).astype(bits).spread(lanes) for flip in (row.flips_real, row.flips_imag)]
-        signs = (flips[0] + imaginary * (flips[1] - flips[0])) * int(np.iinfo(bits).min)
-        # Only -0.0 changes when zero is added. Replacing it leaves the bits of every other value alone.
-        replaced = (b.value(row.adds_zero).astype(bits) * int(np.iinfo(bits).min)).spread(lanes)
-
-        def move(source: Value, target: Value, width: int, count: Value | None = None) -> None:
-            signs_here, zero = (x.shuffle(range(width)) if width < lanes else x for x in (signs, replaced))
-            x = source.pointer(bits).load(width, count) ^ signs_here
-            target.pointer(bits).store((x == zero).select(0, x), count)
-
-        dense = (b.value(row.source_step) == dtype.itemsize) & (b.value(row.target_step) == dtype.itemsize)
         base = given[3 + row.source] + row.source_start, given[2] + row.target_start
-        with walk(entry + len(row), row.rank, 0, b.value(row.planes), base) as (_, plane):
-            with b.when(dense), b.loop(0, row.rows, once=True) as i:
-                source, target = plane[0] + i * row.source_row_step, plane[1] + i * row.target_row_step
-                length = b.value(row.columns) * parts
-                whole = length & -lanes
-                with b.loop(0, whole, lanes) as j:
-                    move(source + j * real.itemsize, target + j * real.itemsize, lanes)
-                with b.when(whole < length):
-                    move(
-                        source + whole * real.itemsize, target + whole * real.itemsize, lanes, length - whole
-                    )
-            with b.when(~dense), b.loop(0, row.rows, once=True) as i:
-                source, target = plane[0] + i * row.source_row_step, plane[1] + i * row.target_row_step
-                with b.loop(0, row.columns, once=True) as j:
-                    move(source + j * row.source_step, target + j * row.target_step, parts)
+        _write_piece(b, entry, row, base, dtype)
 
 
 def routine(*_: Spec, pieces: Sequence[Piece], result: Spec) -> Routine:

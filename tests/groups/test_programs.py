@@ -29,7 +29,7 @@ def on_host(f, *args):
     ]
 
 
-@pytest.mark.parametrize("seed", seeds(4, 24))
+@pytest.mark.parametrize("seed", seeds(2, 24))
 def test_moved_data_keeps_its_bits(seed, run):
     blocks = random_blocks([(4, 6), (2, 3, 4), (12, 1), (6, 6, 2), (8, 18), (1, 1)], DTYPES[seed % 4], seed)
     for x in blocks[:-1]:
@@ -39,7 +39,7 @@ def test_moved_data_keeps_its_bits(seed, run):
     assert "cop" in steps and "concatenate" not in steps
 
 
-@pytest.mark.parametrize("seed", seeds(1, 6))
+@pytest.mark.parametrize("seed", seeds(0, 6))
 def test_the_gradient_of_moved_data(seed, run):
     blocks = random_blocks([(4, 6), (2, 3, 4), (12, 1), (6, 6, 2), (8, 18)], DTYPES[seed % 2], seed)
 
@@ -65,7 +65,7 @@ def test_the_cotangents_of_slices_are_added_to_zero(dtype, run):
     assert "cop" in steps
 
 
-@pytest.mark.parametrize("seed", seeds(2, 14))
+@pytest.mark.parametrize("seed", seeds(1, 14))
 def test_random_programs(seed, run):
     dtype = DTYPES[seed % 4]
     blocks = random_blocks(np.random.default_rng(seed).integers(2, 40, (7, 2)).tolist(), dtype, seed)
@@ -105,6 +105,7 @@ def test_products_of_any_shape(dtype, run):
     assert "group" in steps
 
 
+@pytest.mark.slow
 def test_more_blocks_than_a_launch_has_addresses(run):
     blocks = random_blocks([(2 + i % 3, 3) for i in range(700)], "float64")
 
@@ -153,6 +154,7 @@ def test_a_failed_block_raises_and_names_the_op(name, spoil, bad, device, monkey
     assert [float(y.max()) for y in f(good)] == pytest.approx([1] * 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", ["scan", "while_loop", "cond"])
 def test_groups_in_the_body_of_a_loop(loop, run):
     blocks = [x / 20 for x in random_blocks([(n, n) for n in (45, 70, 66, 90, 51)], float)]

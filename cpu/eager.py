@@ -12,13 +12,11 @@ from pullback.core.dtypes import bool_
 from pullback.core.eager import returning_tensors
 from pullback.core.engine import Apply, BackendKind, Engine, Resize, Signature
 from pullback.core.primitive import AnyOp, Rule
-from pullback.core.program import Program
 from pullback.core.registry import registry
 from pullback.core.spec import Shape, Spec, broadcast_shapes, picker, spec_of
 from pullback.core.tensor import Tensor
-from pullback.cpu.interpreter import QUIET, plan_step
+from pullback.cpu.interpreter import QUIET, checked, out_of_memory
 from pullback.cpu.outer import LARGE, compiled_when_hot
-from pullback.errors import OutOfMemoryError, PullbackError
 from pullback.ops import core, views
 from pullback.ops.contract import contract_op
 from pullback.ops.elementwise import Elementwise
@@ -41,8 +39,7 @@ def eager_plan(engine: Engine, signature: Signature) -> Apply | None:
     if cell.decomposition or not cell.plan or 0 in [spec.size for spec in operands + results]:
         return None
     if op.multiple or not _is_core(op):  # a family's results are checked against its inference rule
-        (equation,) = Program.of_op(op, operands, results, params).equations
-        return returning_tensors(plan_step(equation), op, results, engine)
+        return returning_tensors(checked(op, cell.plan(*operands, **params), results), op, results, engine)
     applying = _view if op in _VIEWS else _BY_ARITY.get(len(operands), _general)
     apply = applying(cell.plan(*operands, **params), op, results[0], engine)
     return (
@@ -115,7 +112,7 @@ def _view(run: Rule, op: AnyOp, spec: Spec, engine: Engine) -> Apply:
         try:
             return Tensor(run(a.data), spec, engine)
         except MemoryError as error:
-            raise _out_of_memory(op, error) from None
+            raise out_of_memory(op, error) from None
 
     return apply
 
@@ -125,7 +122,7 @@ def _unary(run: Rule, op: AnyOp, spec: Spec, engine: Engine) -> Apply:
         try:
             return Tensor(asarray(QUIET.copy().run(run, a.data)), spec, engine)
         except MemoryError as error:
-            raise _out_of_memory(op, error) from None
+            raise out_of_memory(op, error) from None
 
     return apply
 
@@ -135,7 +132,7 @@ def _binary(run: Rule, op: AnyOp, spec: Spec, engine: Engine) -> Apply:
         try:
             return Tensor(asarray(QUIET.copy().run(run, a.data, b.data)), spec, engine)
         except MemoryError as error:
-            raise _out_of_memory(op, error) from None
+            raise out_of_memory(op, error) from None
 
     return apply
 
@@ -145,18 +142,12 @@ def _general(run: Rule, op: AnyOp, spec: Spec, engine: Engine) -> Apply:
         try:
             return Tensor(asarray(QUIET.copy().run(run, *[x.data for x in operands])), spec, engine)
         except MemoryError as error:
-            raise _out_of_memory(op, error) from None
+            raise out_of_memory(op, error) from None
 
     return apply
 
 
 _BY_ARITY = {1: _unary, 2: _binary}
-
-
-def _out_of_memory(op: AnyOp, error: MemoryError) -> Exception:
-    if isinstance(error, PullbackError):
-        return error
-    return OutOfMemoryError(f"{op.name}: {error}; use smaller tensors, or pb.checkpoint")
 
 
 def select(engine: Engine, x: Tensor, index: Any) -> Tensor | None:

@@ -11,8 +11,10 @@ import numpy as np
 
 from pullback.core.dtypes import Array
 from pullback.core.engine import BackendKind, Executable
+from pullback.core.primitive import AnyOp, Rule
 from pullback.core.program import Atom, Equation, Literal, Program
 from pullback.core.registry import registry
+from pullback.core.spec import Spec
 from pullback.errors import OutOfMemoryError, PullbackError, ShapeError
 from pullback.ops.elementwise import Elementwise
 
@@ -37,21 +39,23 @@ def _gives(ufunc: np.ufunc, equation: Equation) -> bool:
 
 def plan_step(equation: Equation) -> Step:
     """The op's implementation, made to return a tuple of arrays that have the inferred specs."""
-    op, multiple = equation.op, equation.op.multiple
+    op, inputs, outputs, params = equation
     plan = op.require(registry.cell(op, BackendKind.CPU).plan, "CPU implementation")
-    run = plan(*(atom.spec for atom in equation.inputs), **equation.params)
-    specs = [var.spec for var in equation.outputs]
-    shape, dtype, ndarray = specs[0].shape, specs[0].dtype, np.ndarray
-    if isinstance(run, np.ufunc) and shape and specs[0].nbytes < _SMALL and _gives(run, equation):
+    run, specs = plan(*[atom.spec for atom in inputs], **params), [var.spec for var in outputs]
+    if isinstance(run, np.ufunc) and specs[0].ndim and specs[0].nbytes < _SMALL and _gives(run, equation):
         return lambda *arrays: (QUIET.copy().run(run, *arrays),)
+    return checked(op, run, specs)
+
+
+def checked(op: AnyOp, run: Rule, specs: Sequence[Spec]) -> Step:
+    """`run`, which raises unless its results have the `specs`."""
+    multiple, shape, dtype, ndarray = op.multiple, specs[0].shape, specs[0].dtype, np.ndarray
 
     def step(*arrays: Array) -> Sequence[Array]:
         try:
             result = QUIET.copy().run(run, *arrays)
         except MemoryError as error:
-            if isinstance(error, PullbackError):
-                raise
-            raise OutOfMemoryError(f"{op.name}: {error}; use smaller tensors, or pb.checkpoint") from None
+            raise out_of_memory(op, error) from None
         if type(result) is ndarray and result.dtype is dtype and result.shape == shape and not multiple:
             return (result,)
         if type(result) is dtype.type and not (shape or multiple):
@@ -65,6 +69,12 @@ def plan_step(equation: Equation) -> Step:
         return results
 
     return step
+
+
+def out_of_memory(op: AnyOp, error: MemoryError) -> Exception:
+    if isinstance(error, PullbackError):
+        return error
+    return OutOfMemoryError(f"{op.name}: {error}; use smaller tensors, or pb.checkpoint")
 
 
 def results_of(equation: Equation) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from marshal import dumps
+from marshal import dumps, loads
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -166,7 +166,7 @@ def _learning(
     result, digest = function(*tensors, *args, **kwargs), hash(any_size)
     if _sightings.put(digest, _sightings.get(digest, 0) + 1) % _RETRY_AFTER != _LEARN_AT:
         return result
-    if key[-1] is None or not isinstance(params_key({"": args, **kwargs}), bytes):
+    if key[-1] is None or repr(loads(dumps((args, kwargs), 2))) != repr((args, kwargs)):
         return result  # it depends on the default device, or on more than `marshal` wrote
     try:
         program, captured = stage(lambda *xs: [function(*xs, *args, **kwargs)], [x.spec for x in tensors])

@@ -115,12 +115,14 @@ def _at_first(op: AnyOp, specs: tuple[Spec, ...], params: Params, engine: Engine
         if planned:
             return planned[0](*operands)
         with setting("engine", engine):
-            results = op.unpack(rule(*[x.weakened(False) for x in operands], **params))
-        return op.pack(
-            [Tensor(y.data if y.engine else engine.upload(y.data), y.spec, engine) for y in results]
-        )
+            results = op.unpack(rule(*[x.weakened(False) if x.weak else x for x in operands], **params))
+        return op.pack([y if y.engine and not y.weak else _placed(y, engine) for y in results])
 
     return apply
+
+
+def _placed(x: Tensor, engine: Engine) -> Tensor:
+    return Tensor(x.data if x.engine else engine.upload(x.data), x.spec, engine)
 
 
 def _through_program(engine: Engine, signature: Signature, home: Engine | None) -> Apply:
@@ -142,10 +144,9 @@ def returning_tensors(
 
 
 def _uploading(apply: Apply, engine: Engine, positions: set[int]) -> Apply:
-    def uploaded(x: Tensor) -> Tensor:
-        return Tensor(engine.upload(x.data), x.spec, engine)
-
-    return lambda *operands: apply(*[uploaded(x) if i in positions else x for i, x in enumerate(operands)])
+    return lambda *operands: apply(
+        *[_placed(x, engine) if i in positions else x for i, x in enumerate(operands)]
+    )
 
 
 class EagerTrace(Trace):

@@ -15,6 +15,7 @@ template <class M> M from_lane(M m, int lane, int team) {
 
 // The scan over a team of lanes, up to and with this one.
 template <class M> M running(M m, int lane, int team) {
+#pragma unroll 1
   for (int reach = 1; reach < team; reach *= 2) {
     M earlier = from_lane(m, lane - reach, team);
     if (lane >= reach) m = earlier.then(m);
@@ -124,7 +125,7 @@ __global__ __launch_bounds__(THREADS) void scan_rows(const T* a, const T* b, T* 
   const int mine = threadIdx.x * (EACH + 1);
   auto item = [&](int j) { return M::load(staged[0], staged[OPERANDS - 1], mine + j); };
   M through = item(0);
-#pragma unroll
+#pragma unroll 4
   for (int j = 1; j < EACH; ++j) through = through.then(item(j));
   through = running(through, lane, 32);
   if (lane == 31) of_warp[warp] = through;
@@ -155,9 +156,10 @@ __global__ __launch_bounds__(THREADS) void scan_rows(const T* a, const T* b, T* 
       ++levels;
     }
     __syncthreads();
+#pragma unroll 1
     for (int level = 0; level < levels; ++level) before = of_level[level].then(before);
   }
-#pragma unroll
+#pragma unroll 4
   for (int j = 0; j < EACH; ++j) before = before.then(item(j)), staged[0][mine + j] = T(before.value());
   __syncthreads();
 #pragma unroll

@@ -57,7 +57,11 @@ FUNCTIONS = {
     "eigh_ones": same("eigh", "ones"),
     "qr_ones": same("qr", "ones"),
     "pinv": same("pinv"),
-    "lstsq": same("lstsq", "tall column"),
+    "lstsq": Function(  # gelsd gives what NumPy's lstsq does. On CUDA PyTorch has only gels, for full rank
+        "tall column",
+        pb.linalg.lstsq,
+        lambda a, b: torch.linalg.lstsq(a, b, driver="gels" if a.is_cuda else "gelsd"),
+    ),
     "matrix_power": same("matrix_power", n=5),
     "nuclear_norm": same("matrix_norm", ord="nuc"),
     "expm": Function("general", pb.linalg.expm, torch.linalg.matrix_exp),

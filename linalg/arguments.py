@@ -17,6 +17,8 @@ from pullback.linalg.algebra import hermitian
 
 def inexact(name: str, *values: ArrayLike) -> list[Tensor]:
     """`values` in one floating dtype. Integers count as float64, as in `numpy.linalg`."""
+    if len(values) == 1 and isinstance(x := values[0], Tensor) and is_inexact(x.dtype) and not x.weak:
+        return [x]
     tensors = map(operand, values)
     return promote(name, *(x if is_inexact(x.dtype) else x.astype(pb.float64) for x in tensors))
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import Spec, operand
+from pullback.extend import Spec, fusing, operand
 from pullback.linalg.algebra import column, eps, identity, indices, largest, power_of_two_near, row
 from pullback.linalg.arguments import ArrayLike, general, inexact, matrices
 from pullback.linalg.complement import Options
@@ -96,6 +96,7 @@ def _one_of(name: str, **options: ArrayLike) -> ArrayLike:
     return given[0] if given else None
 
 
+@fusing()
 @public
 def pinv(a: ArrayLike, rcond: ArrayLike = None, hermitian: bool = False, *, rtol: ArrayLike = None) -> Tensor:
     """The pseudoinverse. Singular values up to `rtol` (or `rcond`) times the largest count as zero.

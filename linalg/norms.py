@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -12,8 +13,10 @@ import pullback as pb
 from pullback import Tensor
 from pullback.extend import (
     BackendKind,
+    DType,
     as_axes,
     divide_tangent,
+    fusing,
     is_complex,
     is_eager,
     kinked,
@@ -21,6 +24,7 @@ from pullback.extend import (
     multiply_tangent,
     real_of,
 )
+from pullback.linalg import primitives
 from pullback.linalg.algebra import largest, power_of_two_near
 from pullback.linalg.arguments import ArrayLike, check_option, inexact, matrices
 from pullback.linalg.declarations import Tangents, public, rule_op
@@ -33,6 +37,8 @@ _p_norm = rule_op("p_norm")  # (x, p, axes), which keeps the axes
 Order: TypeAlias = float | str | Tensor
 
 _MATRIX_ORDERS = ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
+_FAR = 2.0**600  # as a unit, or its inverse, it brings the squares of the farthest doubles into range
+_LEAST_PLAIN = 2.0**-450  # a norm beside which squares that underflow do not count
 
 
 @_p_norm.def_decomposition
@@ -43,6 +49,24 @@ def _p_norm_value(x: Tensor, *, p: float, axes: tuple[int, ...]) -> Tensor:
         unit = power_of_two_near(scale)
         return unit * pb.sqrt(pb.sum(pb.square(size / unit), axis=axes, keepdims=True))
     return _scaled_norm(size, scale, p, axes)
+
+
+@primitives.family.decompose(_p_norm, BackendKind.CUDA)
+def _p_norm_in_one_pass(x: Tensor, *, p: float, axes: tuple[int, ...]) -> Tensor:
+    """Sums the squares at three scales at once, and takes one that is in range. Underflow slows a CPU."""
+    if p != 2:
+        return _p_norm_value(x, p=p, axes=axes)
+    parts = [x.real, x.imag] if is_complex(x.dtype) else [x]
+
+    def in_units_of(unit: float) -> Tensor:
+        squares = [pb.square(part.astype(pb.float64) * (1 / unit)) for part in parts]
+        return unit * pb.sqrt(pb.sum(sum(squares[1:], squares[0]), axis=axes, keepdims=True))
+
+    plain = in_units_of(1.0)
+    if parts[0].dtype != pb.float64:
+        return plain.astype(parts[0].dtype)
+    small, large = in_units_of(1 / _FAR), in_units_of(_FAR)
+    return pb.where(plain < _LEAST_PLAIN, small, pb.where(plain < math.inf, plain, large))
 
 
 def _scaled_norm(size: Tensor, scale: Tensor, p: float | Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -68,24 +92,7 @@ def _extreme(x: Tensor, axes: tuple[int, ...], greatest: bool) -> Tensor:
     return (pb.max if greatest else pb.min)(x, axis=axes, keepdims=True)
 
 
-def _unscaled(x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
-    """The 2-norm of a plain CPU tensor, if a look at its sums of squares shows that they are in range."""
-    if not (x.size and x.engine and x.engine.kind is BackendKind.CPU and is_eager([x])):
-        return None
-    limits = np.finfo(x.dtype)
-    if len(axes) == x.ndim and x.dtype == np.float64:
-        flat = x.reshape((x.size,))
-        total = (flat @ flat).reshape((1,) * x.ndim)
-    else:
-        total = pb.sum_of_squares(x, axes, keepdims=True)
-    sums = np.asarray(total)
-    least, most = (sums.item(),) * 2 if total.size == 1 else (sums.min(), sums.max())
-    return pb.sqrt(total) if x.size * float(limits.tiny) < least <= most < math.inf else None
-
-
 def _euclidean(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    if (value := _unscaled(x, axes)) is not None:
-        return value
     value = _p_norm(x, p=2.0, axes=axes)
     return kinked(value, x, square=lambda: pb.sum_of_squares(x, axes, keepdims=True), name="norm")
 
@@ -130,10 +137,36 @@ def _matrix_norm(name: str, x: Tensor, ord: Order, axes: tuple[int, ...]) -> Ten
     return _extreme(pb.sum(abs(x), axis=summed, keepdims=True), (compared,), ord in (1, math.inf))
 
 
-def _dropped(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
-    return x if keepdims else x.reshape(tuple(size for axis, size in enumerate(x.shape) if axis not in axes))
+def _unscaled(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor | None:
+    """The 2-norm of a plain CPU tensor, if a look at its sums of squares shows that they are in range."""
+    spec = x.spec
+    if not (spec.size and x.engine and x.engine.kind is BackendKind.CPU and is_eager([x])):
+        return None
+    if len(axes) == spec.ndim and spec.dtype == np.float64 and not keepdims:
+        flat = x if spec.ndim == 1 else x.reshape((spec.size,))
+        least = most = float(total := flat @ flat)
+    else:
+        sums = np.asarray(total := pb.sum_of_squares(x, axes, keepdims=keepdims))
+        least, most = sums.min(), sums.max()
+    return pb.sqrt(total) if spec.size * _tiny(spec.dtype) < least <= most < math.inf else None
 
 
+@functools.cache
+def _tiny(dtype: DType) -> float:
+    return float(np.finfo(dtype).tiny)
+
+
+def _norm(
+    name: str, x: Tensor, ord: Order, axes: tuple[int, ...], keepdims: bool, of_matrices: bool
+) -> Tensor:
+    euclidean = isinstance(ord, int | float | str) and ord == ("fro" if of_matrices else 2)
+    if euclidean and (value := _unscaled(x, axes, keepdims)) is not None:
+        return value
+    y = (_matrix_norm if of_matrices else _vector_norm)(name, x, ord, axes)
+    return y if keepdims else y.reshape(tuple(size for axis, size in enumerate(y.shape) if axis not in axes))
+
+
+@fusing()
 @public
 def vector_norm(
     x: ArrayLike,
@@ -146,17 +179,19 @@ def vector_norm(
     """The `ord`-norm over `axis`, by default over all axes."""
     (x,) = inexact("vector_norm", x)
     axes = as_axes("vector_norm", axis, x.ndim)
-    return _dropped(_vector_norm("vector_norm", x, ord, axes), axes, keepdims)
+    return _norm("vector_norm", x, ord, axes, keepdims, of_matrices=False)
 
 
+@fusing()
 @public
 def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
     """The norm of each matrix. `ord` is "fro", "nuc", or plus or minus 1, 2 or infinity."""
     x = matrices("matrix_norm", x)
     axes = (x.ndim - 2, x.ndim - 1)
-    return _dropped(_matrix_norm("matrix_norm", x, ord, axes), axes, keepdims)
+    return _norm("matrix_norm", x, ord, axes, keepdims, of_matrices=True)
 
 
+@fusing()
 @public
 def norm(
     x: ArrayLike,
@@ -171,8 +206,7 @@ def norm(
         raise pb.ShapeError(
             f"norm: ord={ord!r} needs one or two axes; got {axes} of {x.spec}. Use vector_norm"
         )
-    measure = _matrix_norm if ord is not None and len(axes) == 2 else _vector_norm
-    return _dropped(measure("norm", x, 2 if ord is None else ord, axes), axes, keepdims)
+    return _norm("norm", x, 2 if ord is None else ord, axes, keepdims, ord is not None and len(axes) == 2)
 
 
 @public

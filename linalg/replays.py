@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import is_eager, is_float
+from pullback.extend import BackendKind, fusing, is_eager, is_float
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,12 +20,13 @@ _SIGNATURES = 64  # that one function keeps
 _OPTIONS = (bool, int, str, type(None))
 
 
-def _key(x: object) -> Hashable | None:
+def _key(x: object) -> object:
     """What a program may depend on in an argument, or None if no program is to take it."""
     if not isinstance(x, Tensor):
         return (type(x), x) if isinstance(x, _OPTIONS) else None
     spec = x.spec
-    suits = x.engine and not x.weak and is_float(spec.dtype) and spec.ndim and is_eager([x])
+    on_host = x.engine and x.engine.kind is BackendKind.CPU
+    suits = on_host and not x.weak and is_float(spec.dtype) and spec.ndim and is_eager([x])
     small = suits and spec.size <= _MAX_SIZE and spec.shape[-1] * spec.shape[-min(spec.ndim, 2)] <= SMALL
     return (spec, x.engine) if small else None
 
@@ -38,11 +39,13 @@ class _Calls:
 
 
 def replayed(function: Callable[P, R]) -> Callable[P, R]:
-    """Run `function` as one prepared program, once it has often been called on small real tensors.
+    """Run `function` as one prepared program, once it has often been called on small real CPU tensors.
 
     It must give tensors alone, and round the same either way: by LAPACK and IEEE arithmetic, with no sums.
+    On CUDA it is `fusing`.
     """
     calls_of = functools.lru_cache(_SIGNATURES)(lambda *_: _Calls())
+    fused = fusing()(function)
 
     def prepared(args: tuple[object, ...], kwargs: dict[str, object]) -> Callable[..., object]:
         def of_tensors(*tensors: Tensor) -> R:
@@ -58,7 +61,7 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
         if kwargs:
             keys += ((name, type(x), x) if isinstance(x, _OPTIONS) else None for name, x in kwargs.items())
         if None in keys or not (args and isinstance(args[0], Tensor)):
-            return function(*args, **kwargs)
+            return fused(*args, **kwargs)
         calls = calls_of(*keys)
         if calls.run:
             return calls.run(*[x for x in args if isinstance(x, Tensor)])  # type: ignore[return-value]

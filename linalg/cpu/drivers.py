@@ -14,7 +14,7 @@ import numpy as np
 from pullback.extend import is_complex, native, real_of
 from pullback.linalg.cpu import helpers
 from pullback.linalg.cpu.helpers import PANEL
-from pullback.linalg.cpu.script import Block, Script
+from pullback.linalg.cpu.script import Argument, Block, Script
 from pullback.linalg.primitives import Vectors
 
 Fortran = native.Fortran
@@ -301,11 +301,11 @@ def svd(s: Script, a: Block, *results: Block, vectors: Vectors) -> None:
     bases = [results[0], results[2]] if wanted else [a[:1, :1]] * 2
     x, u, vh = (s.matrix(a.dtype, *like.shape) for like in (a, *bases))
     length = (5 * k * k + m * n) * wanted + (PANEL + 16) * (m + n)
-    spaces = *_workspace(s, a, length), *_reals(s, a, 2 * length)
-    problem = m, n, x, m, results[wanted], *u.fortran, *vh.fortran, *spaces
+    spaces: tuple[Argument, ...] = *_workspace(s, a, length), *_reals(s, a, 2 * length)
+    problem: tuple[Argument, ...] = m, n, x, m, results[wanted], *u.fortran, *vh.fortran, *spaces
     job = {"none": "N", "reduced": "S", "complete": "A"}[vectors]
 
-    def attempt(routine: native.Fortran, *arguments: Block | float | str) -> None:
+    def attempt(routine: native.Fortran, *arguments: Argument) -> None:
         s.copy(x, a)
         s.call(routine, *arguments, info)
         if wanted:
@@ -335,7 +335,7 @@ def eig(s: Script, a: Block, w: Block, *rest: Block, vectors: bool) -> None:
     n, x, info, real = a.shape[0], s.by_columns(a), rest[-1], not is_complex(a.dtype)
     parts = [s.matrix(a.dtype, n).T for _ in range(2)] if real else [w]
     unit, v = s.matrix(w.dtype, 1), s.matrix(a.dtype, *((n, n) if vectors else (1, 1)))
-    spaces = *_workspace(s, a, 2 * PANEL * (n + 2 * PANEL)), *_reals(s, a, 2 * n)
+    spaces: tuple[Argument, ...] = *_workspace(s, a, 2 * PANEL * (n + 2 * PANEL)), *_reals(s, a, 2 * n)
     s.help(helpers.screen, a, info)
     with s.when(info, nonzero=False):
         s.help(helpers.into_range, x.T, unit)
@@ -353,7 +353,7 @@ def eig(s: Script, a: Block, w: Block, *rest: Block, vectors: bool) -> None:
 def schur(s: Script, a: Block, t: Block, z: Block, info: Block) -> None:
     n, x, unused = a.shape[0], s.by_columns(a), s.matrix(s.integer, 1)
     w, basis = s.matrix(a.dtype, n), s.matrix(a.dtype, n, n)
-    spaces = *_workspace(s, a, PANEL * n), *_reals(s, a, n), unused
+    spaces: tuple[Argument, ...] = *_workspace(s, a, PANEL * n), *_reals(s, a, n), unused
     s.help(helpers.screen, a, info)
     with s.when(info, nonzero=False):
         s.call(Fortran.GEES, *"VN", 0, n, x, n, unused, w, basis, n, *spaces, info)

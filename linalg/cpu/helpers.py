@@ -22,7 +22,7 @@ X = TypeVar("X", Array, Value)
 PANEL = 64  # the columns that LAPACK works on at once, given the room
 
 
-def _helper(numpy: Callable[..., None]) -> Callable[[Callable[..., None]], Helper]:
+def _helper(numpy: Callable[..., object]) -> Callable[[Callable[..., None]], Helper]:
     """Decorates the function that writes what `numpy` does."""
     return functools.partial(Helper, numpy)
 
@@ -205,7 +205,7 @@ def eliminate(b: Builder, a: Matrix, *results: Matrix) -> None:
     lanes.lu(b, a.cells, packed, pivots, rows, status, status, b.value(a.rows), b.value(a.columns))
 
 
-@_helper(_eliminate)  # type: ignore[arg-type]
+@_helper(_eliminate)
 def eliminate_fully(b: Builder, a: Matrix, *results: Matrix) -> None:
     packed, rows, columns = (x.cells for x in results)
     lanes.full_pivot_lu(b, a.cells, packed, rows, columns, rows, b.value(a.rows), b.value(a.columns))

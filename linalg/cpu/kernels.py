@@ -102,8 +102,8 @@ def _follow(b: Builder, code: Pointer, length: Value, bases: Pointer, uses: Sequ
         for number, (helper, dtypes, numbers) in enumerate(uses, _FIRST_HELPER):
             with b.when(kind == number):
                 blocks = []
-                for i, dtype in enumerate(dtypes):
-                    address, rows, columns, down, along = (words[_BLOCK_WORDS * i + j] for j in range(5))
+                for k, dtype in enumerate(dtypes):
+                    address, rows, columns, down, along = (words[_BLOCK_WORDS * k + j] for j in range(5))
                     blocks.append(Matrix(Batch(address, dtype), rows, columns, (down, along)))
                 helper.write(b, *blocks, *(words[_BLOCK_WORDS * len(dtypes) + i] for i in range(numbers)))
 

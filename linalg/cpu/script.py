@@ -61,10 +61,13 @@ class Block:
         return Block(self.slot, offset, self.dtype, (len(rows), len(columns)), self.steps)
 
 
+Argument: TypeAlias = Block | float | str
+
+
 class Helper(NamedTuple):
     """A step for which LAPACK has no routine. Both versions take its blocks, and then its numbers."""
 
-    numpy: Callable[..., None]  # gets a stack of matrices for each block
+    numpy: Callable[..., object]  # gets a stack of matrices for each block
     write: Callable[..., None]  # gets a builder first, and a `Matrix` for each block
 
 
@@ -73,7 +76,7 @@ class Call(NamedTuple):
 
     routine: native.Fortran
     dtype: DType
-    arguments: tuple[Block | float | str, ...]
+    arguments: tuple[Argument, ...]
 
 
 def bytes_of(x: float | str, dtype: DType) -> bytes:
@@ -139,9 +142,7 @@ class Script:
         self.copy(work := self.matrix(a.dtype, *a.shape), a)
         return work
 
-    def call(
-        self, routine: native.Fortran, *arguments: Block | float | str, dtype: DType | None = None
-    ) -> None:
+    def call(self, routine: native.Fortran, *arguments: Argument, dtype: DType | None = None) -> None:
         """By default, the routine for the dtype of its first block."""
         dtype = next(x.dtype for x in arguments if isinstance(x, Block)) if dtype is None else dtype
         self._steps.append(Call(routine, dtype, arguments))

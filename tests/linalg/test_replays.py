@@ -61,3 +61,23 @@ def test_failures_and_derivatives_are_as_they_were(device):
     with pb.on_error("nan"):
         assert np.isnan(to_numpy(la.inv(singular))).all()
     assert (to_numpy(pb.grad(lambda a: la.inv(a).sum())(a)) == -0.25).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex128])
+def test_norms_at_every_scale(dtype, device):
+    limits = np.finfo(dtype)
+    units = [
+        0,
+        limits.smallest_subnormal,
+        limits.tiny**0.52,
+        limits.tiny**0.44,
+        1,
+        limits.max**0.5,
+        limits.max / 8,
+    ]
+    rows = np.outer(np.array(units, limits.dtype), np.array([3, 4j if dtype is np.complex128 else -4], dtype))
+    want = 5 * np.array(units, limits.dtype)
+    for got in (la.norm(pb.asarray(rows), axis=1), pb.stack([la.norm(pb.asarray(row)) for row in rows])):
+        np.testing.assert_allclose(to_numpy(got), want, rtol=4 * limits.eps)
+    for special in (np.inf, np.nan):
+        np.testing.assert_equal(to_numpy(la.norm(pb.asarray(np.array([1, special], dtype)))), special)

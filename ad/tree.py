@@ -145,6 +145,7 @@ def register(
 
     `flatten(x)` gives `(children, static)`, and `unflatten(static, children)` gives `x` again. `static`
     must be hashable and hold no tensor. They default to the class's `tree_flatten` and `tree_unflatten`.
+    A class with those may list, as `tree_pattern`, the positions of integer children that a derivative keeps.
     """
     flatten = flatten or getattr(cls, "tree_flatten", None)
     unflatten = unflatten or getattr(cls, "tree_unflatten", None)

@@ -9,6 +9,7 @@ With `--device`, only the eager measures run, and times are wall-clock and inclu
 """
 
 import argparse
+import gc
 import json
 import os
 import resource
@@ -105,7 +106,9 @@ def per_item(adapter, f, bursts):
         adapter.sync(y)
 
     clock = time.process_time if adapter.device == "cpu" else time.perf_counter
-    return min([seconds(partial(run, items), clock) / len(items) for items in bursts][1:]) * 1e6
+    run(bursts[0])
+    gc.collect()  # or what the imports left behind is collected in some burst
+    return min(seconds(partial(run, items), clock) / len(items) for items in bursts[1:]) * 1e6
 
 
 def small_ops(adapter):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pullback.arrays.axes import Axes, as_axes, as_axis, as_shape, as_size
+from pullback.arrays.fusing import fusing
 from pullback.arrays.promotion import ArrayLike, beside, operand
 from pullback.arrays.shortcuts import planned
 from pullback.core import spec
@@ -181,6 +182,7 @@ def broadcast_arrays(*arrays: ArrayLike) -> list[Tensor]:
     return [views.broadcasted(x, common) for x in xs]
 
 
+@fusing()
 def tile(x: ArrayLike, /, reps: Any) -> Tensor:
     """`x` repeated whole, `reps` times along each of its last axes."""
     counts = [as_size("tile", count) for count in as_shape("tile", reps)]
@@ -210,6 +212,7 @@ def fliplr(x: ArrayLike, /) -> Tensor:
     return flip(x, 1)
 
 
+@fusing()
 def roll(x: ArrayLike, /, shift: Any, axis: Axes = None) -> Tensor:
     """`x` shifted in a circle along each of `axis`; by default, as if it were flat."""
     y = operand(x)

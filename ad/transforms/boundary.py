@@ -10,7 +10,7 @@ import numpy as np
 import pullback.arrays as xp
 import pullback.tree as tree
 from pullback.arrays.promotion import fitted, operand
-from pullback.core.devices import resolve
+from pullback.core.devices import following, resolve
 from pullback.core.dtypes import OF_PYTHON, is_differentiable
 from pullback.core.failure import Failure
 from pullback.core.pytrees import Structure
@@ -109,6 +109,26 @@ def matching(name: str, structure: Structure, values: Any, specs: Sequence[Spec]
 
 def or_zeros(value: Tensor | None, spec: Spec) -> Tensor:
     return views.zeros(spec) if value is None else value
+
+
+def pattern_positions(structure: Structure) -> set[int]:
+    """Of the leaves that only say where others belong. A container lists such children as `tree_pattern`."""
+    numbered = structure.unflatten(range(structure.num_leaves))
+    nodes = tree.leaves(numbered, lambda node: hasattr(node, "tree_pattern"))
+    return {node.tree_flatten()[0][i] for node in nodes for i in getattr(node, "tree_pattern", ())}
+
+
+def derivative(structure: Structure, values: Sequence[Tensor], changes: Sequence[Tensor | None]) -> Any:
+    """The pytree of the `changes` of `values`. None is zero, but a pattern stays what it is."""
+    found: list[Any] = list(changes)
+    if absent := [i for i, change in enumerate(found) if change is None]:
+        patterns = (
+            () if all(is_differentiable(values[i].dtype) for i in absent) else pattern_positions(structure)
+        )
+        for i in absent:
+            with following([values[i]]):
+                found[i] = values[i] if i in patterns else views.zeros(values[i].spec)
+    return unflatten(structure, found)
 
 
 def split_aux(name: str, result: Any, has_aux: bool) -> tuple[Any, Any]:

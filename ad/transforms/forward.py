@@ -135,5 +135,5 @@ def jvp(
         ys, structure = boundary.flatten("jvp", result)
         value = boundary.unflatten(structure, [trace.primal(y) for y in ys])
         with following(ys):
-            tangent = boundary.unflatten(structure, [boundary.or_zeros(trace.tangent(y), y.spec) for y in ys])
+            tangent = boundary.derivative(structure, tree.leaves(value), [*map(trace.tangent, ys)])
     return (value, tangent, tree.map(trace.primal, aux)) if has_aux else (value, tangent)

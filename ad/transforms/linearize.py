@@ -114,7 +114,6 @@ def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> 
     def pushed(*tangents: Any) -> Any:
         with following(ys + xs):
             ts = boundary.matching("linearize: tangents", inputs, tangents, [x.spec for x in xs])
-            found = [boundary.or_zeros(t, y.spec) for t, y in zip(linear.push(ts), ys)]
-            return boundary.unflatten(outputs, found)
+            return boundary.derivative(outputs, ys, linear.push(ts))
 
     return (value, pushed, aux) if has_aux else (value, pushed)

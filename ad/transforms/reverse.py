@@ -75,12 +75,7 @@ def tree_vjp(
     def pull(cotangent: Any) -> Any:
         with following(ys + xs):
             cotangents = boundary.matching(f"{name}: the cotangent", outputs, cotangent, [y.spec for y in ys])
-            pulled = recording.pull(cotangents, release)
-            for i, x in enumerate(xs):
-                if pulled[i] is None:
-                    with following([x]):
-                        pulled[i] = views.zeros(x.spec)
-            return boundary.unflatten(inputs, pulled)  # type: ignore[arg-type]
+            return boundary.derivative(inputs, xs, recording.pull(cotangents, release))
 
     return value, pull, tree.map(recording.tape.primal, aux) if has_aux else None
 
@@ -109,8 +104,9 @@ def value_and_grad(
         f, primals = boundary.select("grad", fun, argnums, args, kwargs)
         with following(tree.leaves((args, kwargs))):
             xs, structure = boundary.flatten("grad", primals)
-            for x in xs:
-                if not (is_complex(x.dtype) if holomorphic else allow_int or is_inexact(x)):
+            for i, x in enumerate(xs):
+                allowed = is_complex(x.dtype) if holomorphic else allow_int or is_inexact(x)
+                if not (allowed or i in boundary.pattern_positions(structure)):
                     wanted = "complex" if holomorphic else "floating or complex"
                     raise DTypeError(
                         f"grad: arguments must be {wanted}; got {x.dtype}. Convert it with astype"

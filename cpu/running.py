@@ -22,7 +22,6 @@ from pullback.ops.reduce import ordered_product
 
 _SIDE_BY_SIDE = 4  # lines, since each step of one waits about that many cycles for the step before
 _STRIP = 1024  # neighbouring lines, whose totals stay in the first-level cache
-_FEW = 8  # factors, which a fused kernel multiplies as well
 
 
 def _recur(total: Value, factor: Value, term: Value, *, lanes: bool) -> Value:
@@ -127,7 +126,7 @@ cumulative_sum, cumulative_prod, recurrence = (
 def product(x: Spec, *, axes: Shape, keepdims: bool) -> Routine | None:
     """In order, so that it overflows only if a running product does."""
     size = math.prod(x.shape[axis] for axis in axes)
-    if size <= _FEW or axes != tuple(range(axes[0], axes[-1] + 1)):
+    if size <= 1 or axes != tuple(range(axes[0], axes[-1] + 1)):
         return decomposed(ordered_product, x, axes=axes, keepdims=keepdims)
     merged = x.with_shape((math.prod(x.shape[: axes[0]]), size, math.prod(x.shape[axes[-1] + 1 :])))
     return _running("product", merged, axis=1, reverse=False, keeps=False)

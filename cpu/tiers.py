@@ -12,10 +12,12 @@ from pullback.compiler.schedule import schedule
 from pullback.core.dtypes import Array
 from pullback.core.engine import Executable
 from pullback.core.locks import cached_property, no_fork
+from pullback.core.primitive import AnyOp
 from pullback.core.program import Program
 from pullback.cpu.interpreter import Interpreter, Step
 from pullback.cpu.mode import compile_mode
 from pullback.cpu.target import TARGET
+from pullback.ops import core
 from pullback.ops.call import replay
 from pullback.ops.contract import contract_op
 from pullback.ops.elementwise import Elementwise
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 _OP = 2000
 _FLOPS = 8  # multiply-adds of a matrix op that count as one element
 _HOT = 1 << 22
+_HOT_EAGER = 1 << 25  # nobody asked for these to be compiled, so they first take about as long as that does
 _TURNS = 32  # taken for a loop whose count is not known
 
 # Set while a repeatable eager op is planned, so that its loops and branches stay as they start.
@@ -65,10 +68,10 @@ def _work(program: Program, overhead: int) -> int:
 class Tiered(Executable):
     """Runs a scheduled program op by op, until that has cost a good part of what compiling would."""
 
-    def __init__(self, program: Program, at_once: bool = False) -> None:
-        self._program, self._spent, self._work = program, 0, _work(program, _OP)
+    def __init__(self, program: Program, at_once: bool = False, hot: int = _HOT) -> None:
+        self._program, self._owed, self._work = program, hot, _work(program, _OP)
         self._native: Step | None = None
-        if at_once or (self._work >= _HOT and _work(program, 0) >= _HOT):
+        if at_once or (self._work >= hot and _work(program, 0) >= hot):
             self.optimize()
 
     @cached_property
@@ -90,10 +93,10 @@ class Tiered(Executable):
     def run(self, *inputs: Array) -> Sequence[Array]:
         if self._native:
             return self._native(*inputs)
-        if self._spent >= _HOT:
+        if self._owed <= 0:
             self.optimize()
             return self.run(*inputs)
-        self._spent += self._work
+        self._owed -= self._work
         return self._interpreted(*inputs)
 
     def explain(self) -> str:
@@ -103,26 +106,30 @@ class Tiered(Executable):
         return self._compiled.profile(*inputs)
 
 
-def executable(program: Program) -> Executable:
+def executable(program: Program, at_once: bool = False) -> Executable:
     """What runs a whole program."""
     mode = compile_mode()
     if mode == "auto":
         mode = "never" if _interpreting.get() else "always" if _must_repeat(program) else mode
     with uncollected(program):
         program = schedule(program, TARGET, fusing=False)
-    return Interpreter(program) if mode == "never" else Tiered(program, mode == "always")
+    return Interpreter(program) if mode == "never" else Tiered(program, at_once or mode == "always")
 
 
 def eager_step(program: Program) -> Step:
-    """What runs one eager op. A pullback that fuses is many NumPy calls, so it may be compiled."""
-    derivative, planning = program.equations[0].op is replay, contextvars.copy_context()
-    planning.run(_interpreting.set, _must_repeat(program))
+    """What runs one eager op. One that is many NumPy calls, and fuses, may be compiled."""
+    replays, planning = program.equations[0].op is replay, contextvars.copy_context()
+    planning.run(_interpreting.set, repeats := _must_repeat(program))
     program = schedule(program, TARGET, fusing=False)
-    if (
-        derivative
-        and any(isinstance(e.op, Elementwise) for e in program.equations)
-        and all(isinstance(e.op, Elementwise | Generated) for e in program.equations)
-        and compile_mode() != "never"
-    ):
-        return Tiered(program).run
+    ops, mode = [equation.op for equation in program.equations], compile_mode()
+    if any(isinstance(op, Elementwise) for op in ops) and not repeats:
+        if replays and mode != "never" and all(isinstance(op, Elementwise | Generated) for op in ops):
+            return Tiered(program).run
+        if len(ops) > 1 and mode == "auto" and all(map(_is_plain, ops)):
+            return Tiered(program, hot=_HOT_EAGER).run
     return planning.run(Interpreter, program).fastest()
+
+
+def _is_plain(op: AnyOp) -> bool:
+    """Whether its native code gives what NumPy does, but for rounding. A factorization's signs may differ."""
+    return isinstance(op, Elementwise) or (op in core.ops and not op.multiple)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import FLOAT, INEXACT, ArrayLike, inexact, logistic, multiply_tangent, real_float
+from pullback.extend import FLOAT, INEXACT, ArrayLike, fusing, inexact, logistic, multiply_tangent, real_float
 from pullback.special.arithmetic import log_ratio
 from pullback.special.exponentials import log_softmax as log_softmax, softmax as softmax  # pickles name these
 from pullback.special.family import family, real_floats
@@ -22,12 +22,14 @@ def expit(x: ArrayLike) -> Tensor:
 
 
 @family.composite(FLOAT)
+@fusing()
 def log_expit(x: ArrayLike) -> Tensor:
     """`log(expit(x))`."""
     return -pb.logaddexp(-real_float("log_expit", x), 0)
 
 
 @family.composite(FLOAT)
+@fusing()
 def logit(x: ArrayLike, /) -> Tensor:
     """`log(x / (1 - x))`: the inverse of `expit`."""
     p = real_float("logit", x)
@@ -40,18 +42,21 @@ def _times(name: str, x: ArrayLike, logarithm: Callable[[Tensor], Tensor], y: Ar
 
 
 @family.composite(FLOAT)
+@fusing()
 def xlogy(x: ArrayLike, y: ArrayLike, /) -> Tensor:
     """`x * log(y)`, which is 0 where `x` is 0."""
     return _times("xlogy", x, pb.log, y)
 
 
 @family.composite(FLOAT)
+@fusing()
 def xlog1py(x: ArrayLike, y: ArrayLike, /) -> Tensor:
     """`x * log1p(y)`, which is 0 where `x` is 0."""
     return _times("xlog1py", x, pb.log1p, y)
 
 
 @family.composite(FLOAT)
+@fusing()
 def entr(x: ArrayLike, /) -> Tensor:
     """`-x * log(x)`: 0 at 0, and `-inf` below."""
     x = real_float("entr", x)
@@ -59,6 +64,7 @@ def entr(x: ArrayLike, /) -> Tensor:
 
 
 @family.composite(FLOAT)
+@fusing()
 def rel_entr(x: ArrayLike, y: ArrayLike, /) -> Tensor:
     """`x * log(x / y)`: 0 where `x` is 0, and `inf` where either is negative."""
     x, y = real_floats("rel_entr", x, y)

@@ -1,0 +1,60 @@
+"""Eager ops on large operands at which NumPy is slow. Frequent ones become a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pullback.core.dtypes import is_complex
+from pullback.core.engine import Apply, Engine
+from pullback.core.primitive import AnyOp, Params
+from pullback.core.program import Program
+from pullback.core.spec import Spec
+from pullback.core.tensor import Tensor
+from pullback.cpu.mode import compile_mode
+from pullback.cpu.tiers import executable
+from pullback.ops import cumulative, gather, order, reduce, scalar
+from pullback.ops.contract import contract_op
+
+LARGE = 1 << 15  # elements, below which the call costs about as much as they do
+_HOT = 1 << 24  # elements, on which NumPy loses about the time that compiling takes
+_NARROW = 32  # elements of the last axis, which are too few for one of NumPy's inner loops
+_ROUNDS_ONCE = {scalar.add, scalar.subtract, scalar.multiply, scalar.divide}
+_IN_ORDER = {cumulative.cumulative_sum, cumulative.cumulative_prod, reduce.reduce_prod, order.argsort}
+_IN_ORDER |= {gather.gather, gather.scatter_set, gather.scatter_max, gather.scatter_min}
+_IN_ORDER |= {scalar.where, scalar.fmod, scalar.remainder}
+# NumPy computes these an element at a time. Their kernels round differently.
+_SCALAR = {scalar.atan2, scalar.hypot, scalar.logaddexp, scalar.logistic, scalar.sech2, gather.scatter_add}
+
+
+def _gains(op: AnyOp, operands: Sequence[Spec], result: Spec, params: Params) -> bool:
+    if is_complex(result.dtype) or compile_mode() == "never":
+        return False
+    repeats = all(x.size < result.size for x in operands)
+    if op is contract_op:
+        left, right, out = params["labels"]
+        return repeats and len({*left, *right}) == len(out)
+    narrow = isinstance(op, reduce.Reduction) and operands[0].shape[-1] < _NARROW and result.size > 1
+    if op in _IN_ORDER or (repeats and op in _ROUNDS_ONCE) or (narrow and op is not reduce.reduce_sum):
+        return True
+    return compile_mode() == "auto" and (op in _SCALAR or narrow)
+
+
+def compiled_when_hot(
+    apply: Apply, engine: Engine, op: AnyOp, operands: Sequence[Spec], result: Spec, params: Params
+) -> Apply:
+    """`apply`, for an op with a large operand or result, or what takes its place if a kernel is faster."""
+    if not _gains(op, operands, result, params):
+        return apply
+    # A gather's work is its result, however large its table.
+    size = result.size if op is gather.gather else max(x.size for x in (*operands, result))
+    owed, compiled = _HOT, None
+
+    def tiered(*given: Tensor) -> Tensor:
+        nonlocal owed, compiled
+        owed -= size
+        if owed > 0 or not all(x.data.flags.c_contiguous or 4 * x.size < size for x in given):
+            return apply(*given)  # type: ignore[no-any-return]
+        compiled = compiled or executable(Program.of_op(op, operands, [result], params), at_once=True)
+        return Tensor(compiled.run(*[x.data for x in given])[0], result, engine)
+
+    return tiered if size >= LARGE else apply

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ _CYCLES = 2  # for an entry and a vector
 
 
 def _clamped(index: Value, last: Value) -> Value:
-    return index.astype(pb.int64).intrinsic("umin", last)
+    """A negative index is a large one without its sign."""
+    unsigned = pb.uint32 if index.dtype is pb.int32 else pb.uint64
+    return index.astype(unsigned).astype(pb.int64).intrinsic("umin", last)
 
 
 def _write(b: native.Builder, given: native.Pointer, task: Value, thread: Value, *key: Any) -> None:
@@ -49,8 +52,12 @@ def _write(b: native.Builder, given: native.Pointer, task: Value, thread: Value,
         with b.loop(0, width, lanes) as at:
             body(at, None if exact else (width - at).intrinsic("smin", lanes))
 
-    def entries(starts: native.Pointer, line: Value) -> Any:
-        return b.loop(_clamped(starts[line], count), _clamped(starts[line + 1], count))
+    @contextmanager
+    def entries(starts: native.Pointer, line: Value) -> Iterator[Value]:
+        begin, end = starts[line], _clamped(starts[line + 1], count)
+        begin = _clamped(begin, count)
+        with b.when(begin < end), b.loop(begin, end, once=True) as entry:
+            yield entry
 
     def gather(row: Value, at: Value | int, used: Value | None) -> None:
         # A lone sum is kept in double precision, which costs it nothing.
@@ -60,19 +67,23 @@ def _write(b: native.Builder, given: native.Pointer, task: Value, thread: Value,
             total.value = term(entry, operand, total.value)
         (y + row * width + at).store(total.value.astype(real), used)
 
-    def scatter(entry: Value, column: Value, at: Value | int, used: Value | None) -> None:
-        target = y + _clamped(rows[entry], height - 1) * width + at
-        target.store(term(entry, (x + column * width + at).load(lanes, used), target.load(lanes, used)), used)
+    def scatter(
+        its_entries: AbstractContextManager[Value], column: Value, at: Value | int, used: Value | None
+    ) -> None:
+        operand = (x + column * width + at).load(lanes, used)
+        with its_entries as entry:
+            target = y + _clamped(rows[entry], height - 1) * width + at
+            target.store(term(entry, operand, target.load(lanes, used)), used)
 
     if layout == "csr":
         with b.loop(first, (first + share).intrinsic("smin", height)) as row:
             tiles(lambda at, used: gather(row, at, used))
     elif layout == "csc":
-        with b.loop(0, inner) as column, entries(columns, column) as entry:
-            tiles(lambda at, used: scatter(entry, column, at, used))
+        with b.loop(0, inner) as column:
+            tiles(lambda at, used: scatter(entries(columns, column), column, at, used))
     else:
         with b.loop(0, count) as entry:
-            tiles(lambda at, used: scatter(entry, _clamped(columns[entry], inner - 1), at, used))
+            tiles(lambda at, used: scatter(nullcontext(entry), _clamped(columns[entry], inner - 1), at, used))
 
 
 def product_routine(

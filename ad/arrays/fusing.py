@@ -16,7 +16,6 @@ from pullback.core.primitive import Op
 from pullback.core.staging import stage
 from pullback.core.state import state
 from pullback.core.tensor import Tensor
-from pullback.errors import PullbackError
 from pullback.ops.call import call, replay
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -108,7 +107,7 @@ def _learn(
         return None
     try:
         fused = _Fused(function, arguments, tensors)
-    except (PullbackError, _Unfit):  # op by op it works, or raises in its own words
+    except Exception:  # it needs values, or has bad arguments: op by op it works, or raises in its own words
         _signatures.put(key, None)
         return None
     _signatures.put(key, fused, fused.program.nbytes)

@@ -22,8 +22,9 @@ __global__ __launch_bounds__(32 * WARPS) void count_true(const bool* __restrict_
 
 // Writes the first `count` selected elements of `x` or, without it, their positions.
 template <class T, bool POSITIONS>
-__global__ __launch_bounds__(32 * WARPS) void compact(const bool* __restrict__ mask, const i64* of_block, const i64* of_warp,
-                                                      const T* __restrict__ x, T* __restrict__ y, i64 size, i64 chunk, i64 count) {
+__global__ __launch_bounds__(32 * WARPS) void compact(
+    const bool* __restrict__ mask, const i64* of_block, const i64* of_warp, const T* __restrict__ x,
+    T* __restrict__ y, i64 size, i64 chunk, i64 count) {
   constexpr int AHEAD = 8;
   const i64 warp = thread_index() / 32, end = min((warp + 1) * chunk, size);
   const int lane = threadIdx.x % 32;

@@ -118,7 +118,8 @@ __global__ __launch_bounds__(THREADS) void scan_rows(const T* a, const T* b, T* 
 #pragma unroll
     for (int j = 0; j < EACH; ++j) values[j] = from[min(j * THREADS + int(threadIdx.x), size - 1) * step];
 #pragma unroll
-    for (int j = 0; j < EACH; ++j) staged[operand][j * (THREADS + THREADS / EACH) + threadIdx.x + threadIdx.x / EACH] = values[j];
+    for (int j = 0; j < EACH; ++j)
+      staged[operand][j * (THREADS + THREADS / EACH) + threadIdx.x + threadIdx.x / EACH] = values[j];
   }
   __syncthreads();
   // What fills the last tile follows all that is kept.
@@ -145,7 +146,8 @@ __global__ __launch_bounds__(THREADS) void scan_rows(const T* a, const T* b, T* 
     // The first warp goes on up while its node is the last of FAN, and reports each node that this completes.
     const int completed = (__ffs(~tile) - 1) / 5;
     int levels = 0;
-    for (unsigned node = tile, nodes = tiles; node || levels <= completed; reports += nodes, node /= FAN, nodes /= FAN) {
+    for (unsigned node = tile, nodes = tiles; node || levels <= completed;
+         reports += nodes, node /= FAN, nodes /= FAN) {
       const bool completes = levels <= completed;
       if (warp == (completes ? 0 : levels)) {
         if (completes && !lane) reports[node].write(total);

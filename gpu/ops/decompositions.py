@@ -96,7 +96,7 @@ def _first_extreme(largest: bool, x: Tensor, *, axis: int) -> Tensor:
         key = scalar.where(x < 0, -size, size).astype(dt.int64)
     key = scalar.where.lifted(x != x, 2**31 - 1, key if largest else ~key)
     best = reduce_max(key * (_LAST + 1) + (_LAST - coordinate(x.shape, axis)), axes=(axis,), keepdims=False)
-    return ~best & _LAST  # type: ignore[no-any-return]
+    return ~best & _LAST
 
 
 first_largest, first_smallest = partial(_first_extreme, True), partial(_first_extreme, False)

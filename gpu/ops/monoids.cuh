@@ -26,7 +26,8 @@ template <class W> struct Product {
   }
   static Product balanced(W fraction, i64 exponent) {  // within 2^400 of 1, by the bits of the exponent
     const int bits = max(__double2hiint(real(fraction)) & 0x7fffffff, __double2hiint(imag(fraction)) & 0x7fffffff);
-    return unsigned(bits - (623 << 20)) < 800u << 20 || fraction == W(0) ? Product{fraction, exponent} : rescaled({fraction, exponent});
+    const bool fits = unsigned(bits - (623 << 20)) < 800u << 20 || fraction == W(0);
+    return fits ? Product{fraction, exponent} : rescaled({fraction, exponent});
   }
   template <class T> static Product load(const T* x, const T*, i64 i) {
     return sizeof(T) < sizeof(W) ? Product{W(x[i]), 0} : balanced(W(x[i]), 0);
@@ -61,7 +62,9 @@ template <bool LARGEST, class T> struct Extreme {
     return {T(LARGEST ? least : ~least)};
   }
   static Extreme load(const T* x, const T*, i64 i) { return {x[i]}; }
-  Extreme then(Extreme next) const { return best != best || (LARGEST ? best > next.best : best < next.best) ? *this : next; }
+  Extreme then(Extreme next) const {
+    return best != best || (LARGEST ? best > next.best : best < next.best) ? *this : next;
+  }
   T value() const { return best; }
 };
 template <class T> using Maximum = Extreme<true, T>;

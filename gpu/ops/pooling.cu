@@ -37,7 +37,9 @@ __global__ __launch_bounds__(256) void pool(const T* __restrict__ x, Result* __r
   const Index window = thread_index();
   T values[TAPS], best = lowest;
   Bits real = 0, winners = 0;
-  each_tap(window, [&](int tap, bool inside, Index at) { values[tap] = inside ? x[at] : lowest, real |= Bits(inside) << tap; });
+  each_tap(window, [&](int tap, bool inside, Index at) {
+    values[tap] = inside ? x[at] : lowest, real |= Bits(inside) << tap;
+  });
   auto beats = [](T a, T b) { return LARGEST ? a > b : a < b; };
   UNROLLED (T value : values) best = beats(value, best) || value != value ? value : best;
   UNROLLED (int tap = 0; tap < TAPS; ++tap) winners |= Bits(!beats(best, values[tap])) << tap;
@@ -47,7 +49,8 @@ __global__ __launch_bounds__(256) void pool(const T* __restrict__ x, Result* __r
 
 inline T over_ties(T value, Bits winners) { return winners & (winners - 1) ? value / T(__popcll(winners)) : value; }
 
-__global__ __launch_bounds__(256) void pick(const Bits* __restrict__ winners, const T* __restrict__ x, T* __restrict__ y, Index count) {
+__global__ __launch_bounds__(256)
+void pick(const Bits* __restrict__ winners, const T* __restrict__ x, T* __restrict__ y, Index count) {
   if (thread_index() >= count) return;
   const Index window = thread_index();
   const Bits won = winners[window];
@@ -62,7 +65,8 @@ constexpr Index before(int a) { return (taps(a) - 1 - low(a) + low(a) * step(a))
 constexpr Index depth(int a) { return before(a) + (low(a) + step(a) - 1) / step(a) + 1; }
 
 // A thread takes a cell, so it reads each window once, and knows each element's tap at compile time.
-__global__ __launch_bounds__(256) void share(const Bits* __restrict__ winners, const T* __restrict__ y, T* __restrict__ x, Index count) {
+__global__ __launch_bounds__(256)
+void share(const Bits* __restrict__ winners, const T* __restrict__ y, T* __restrict__ x, Index count) {
   constexpr int ELEMENTS = product<step>(), LAST = step(RANK - 1);
   constexpr int PACK = size(RANK - 1) % LAST || LAST & (LAST - 1) ? 1 : LAST;
   if (thread_index() >= count) return;

@@ -12,7 +12,8 @@ template <class K> __global__ void clamp_places(const i64* index, K* places, i64
 template <class K, int N>
 __global__ __launch_bounds__(256) void add_rows(
     const K* __restrict__ places, const i64* __restrict__ order, const Pack<float, N>* __restrict__ rows,
-    Pack<float, N>* table, K* rest_places, Pack<float, N>* rest, i64 threads, i64 count, i64 length, i64 width, int chunk) {
+    Pack<float, N>* table, K* rest_places, Pack<float, N>* rest, i64 threads, i64 count, i64 length, i64 width,
+    int chunk) {
   constexpr int AHEAD = 4;
   const i64 id = thread_index(), chunks = (count + chunk - 1) / chunk;
   if (id >= threads) return;

@@ -91,8 +91,9 @@ __global__ void scatter(const i64* index, const T* updates, T* table, void* wide
 // For a small table that many updates crowd into. Each block sums in shared memory, where neighbouring lanes
 // have `copies` of their own, and leaves its totals in (size, blocks).
 template <class T, class Sum, class I, int RANK>
-__global__ __launch_bounds__(512) void add_crowded(const i64* __restrict__ index, const T* __restrict__ updates,
-                                                   Sum* totals, i64 count, Targets<I, RANK> targets, int size, int copies) {
+__global__ __launch_bounds__(512) void add_crowded(
+    const i64* __restrict__ index, const T* __restrict__ updates,
+    Sum* totals, i64 count, Targets<I, RANK> targets, int size, int copies) {
   constexpr int AHEAD = 4;
   extern __shared__ Pack<int, 4> memory[];
   Sum* sums = reinterpret_cast<Sum*>(memory);
@@ -108,7 +109,8 @@ __global__ __launch_bounds__(512) void add_crowded(const i64* __restrict__ index
     }
 #pragma unroll
     for (int j = 0; j < AHEAD; ++j)
-      if (i + j * thread_count() < count) Add::atomic(sums + to[j] * copies + (threadIdx.x & (copies - 1)), Sum(terms[j]));
+      if (i + j * thread_count() < count)
+        Add::atomic(sums + to[j] * copies + (threadIdx.x & (copies - 1)), Sum(terms[j]));
   }
   __syncthreads();
   for (int i = threadIdx.x; i < size; i += blockDim.x) {

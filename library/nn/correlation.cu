@@ -291,7 +291,8 @@ slide_strips(const T* __restrict__ x, const T* __restrict__ w, T* __restrict__ y
     UNROLLED (int i = 0; i < OUTPUTS * R; ++i) totals[i / R][i % R] += sums[i / R][i % R];
   }
   UNROLLED (int i = 0; i < OUTPUTS * R; ++i) {
-    if (i % R < strip.count) y[slid_offset(group * OUTPUTS + i / R, strip.first, i % R * S::POSITION_STEP)] = totals[i / R][i % R];
+    if (i % R < strip.count)
+      y[slid_offset(group * OUTPUTS + i / R, strip.first, i % R * S::POSITION_STEP)] = totals[i / R][i % R];
   }
 }
 
@@ -348,7 +349,8 @@ __global__ void __launch_bounds__(THREADS) mend(const T* __restrict__ x, const T
     double total = 0;
     _Pragma("unroll 1") for (Index j = 0; j < SUMMED && total == total; ++j) {
       const Place position = position_place(SLIDING ? i : j), term = term_place(SLIDING ? j : i);
-      if (is_inside(position, term)) total += x[position.offset + term.offset] * (SLIDING ? w[j] : other[slid_offset(channel, j)]);
+      if (is_inside(position, term))
+        total += x[position.offset + term.offset] * (SLIDING ? w[j] : other[slid_offset(channel, j)]);
     }
     found = total;
   }

@@ -1,9 +1,9 @@
-"""Windows that are a whole buffer with its axes in another order. A product reads them where they lie."""
+"""Transposes and conjugates that are not computed yet. A product reads their source where it lies."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from pullback.core.eager import plan_for
@@ -15,7 +15,7 @@ from pullback.gpu.device import CudaDevice
 from pullback.gpu.eager.products import multiplier
 from pullback.gpu.eager.windows import Pending, is_dense
 from pullback.gpu.pool import Buffer
-from pullback.ops import views
+from pullback.ops import scalar, views
 from pullback.ops.contract import contract_op
 
 _ALIGNMENT = 16  # bytes, which steps ask of their operands
@@ -59,24 +59,74 @@ def transposer(engine: CudaDevice) -> Callable[[Tensor, Shape], Buffer]:
     return lambda x, order: plan(x.spec, order)(x.data)[0]
 
 
+class Conjugated(Tensor):
+    """The conjugate of `source`. Reading `data` has `compute` make it."""
+
+    __slots__ = ("compute", "dense", "source")
+    dense: Buffer
+
+    def __init__(self, source: Tensor, compute: Callable[[Tensor], Buffer]) -> None:
+        self.source: Tensor | None = source
+        self.spec, self.engine, self.compute = source.spec, source.engine, compute
+
+    @property
+    def data(self) -> Buffer:
+        if (source := self.source) is not None:
+            self.dense = self.compute(source)
+            self.source = None
+        return self.dense
+
+
+def _unconjugated(x: Tensor) -> Tensor | None:
+    return x.source if type(x) is Conjugated else None
+
+
+def conjugation(engine: CudaDevice) -> Apply:
+    """The plan of `conj` for large tensors."""
+
+    @functools.lru_cache(1024)
+    def plan(spec: Spec) -> Callable[..., Sequence[Buffer]]:
+        return engine.plan(Program.of_op(scalar.conj, [spec], [spec], {}), frozenset())
+
+    def compute(x: Tensor) -> Buffer:
+        return plan(x.spec)(x.data)[0]
+
+    return lambda x: Conjugated(x, compute) if (source := _unconjugated(x)) is None else source
+
+
+def under_conjugation(transpose: Apply) -> Apply:
+    """The plan of a transpose, made to leave a conjugate for later."""
+
+    def apply(x: Tensor) -> Tensor:
+        if type(x) is Conjugated and (source := x.source) is not None:
+            return Conjugated(transpose(source), x.compute)
+        return transpose(x)  # type: ignore[no-any-return]
+
+    return apply
+
+
 def product(engine: CudaDevice, signature: Signature) -> Apply:
-    """The plan of a contraction, which gives the labels of a transposed operand to its source."""
+    """The plan of a contraction. The source of a transpose or a conjugate gets a plan of its own."""
     (result,), params = signature.results, signature.params
-    run, others = None, dict[tuple[Shape | None, ...], Apply]()
+    run, others = None, dict[Hashable, Apply]()
+
+    def from_sources(*operands: Tensor) -> Tensor | None:
+        sources, terms, conj = list(operands), list(params["labels"]), list(params["conj"])
+        for i in range(2):
+            if (source := _unconjugated(sources[i])) is not None:
+                sources[i], conj[i] = source, not conj[i]
+            if made := untransposed(sources[i]):
+                sources[i], terms[i] = made[0], tuple([terms[i][axis] for axis in made[1]])
+        if sources[0] is operands[0] and sources[1] is operands[1]:
+            return None
+        if (key := (*terms, *conj)) not in others:
+            others[key] = plan_for(contract_op, sources, {"labels": tuple(terms), "conj": tuple(conj)}).apply
+        return others[key](*sources)  # type: ignore[no-any-return]
 
     def apply(a: Tensor, b: Tensor) -> Tensor:
         nonlocal run
-        if (type(a) is Pending or type(b) is Pending) and any(found := (untransposed(a), untransposed(b))):
-            operands = [made[0] if made else x for x, made in zip((a, b), found)]
-            orders = tuple([made and made[1] for made in found])
-            if orders not in others:
-                *terms, out = params["labels"]
-                terms = [
-                    tuple([term[axis] for axis in order]) if order else term
-                    for term, order in zip(terms, orders)
-                ]
-                others[orders] = plan_for(contract_op, operands, params | {"labels": (*terms, out)}).apply
-            return others[orders](*operands)  # type: ignore[no-any-return]
+        if not (type(a) is type(b) is Tensor) and (found := from_sources(a, b)) is not None:
+            return found
         run = run or multiplier(engine, signature)
         return Tensor(run(a.data, b.data), result, engine)
 

@@ -17,7 +17,8 @@ from pullback.ops.gram import ALONG_COLUMNS, ALONG_ROWS
 SOURCE = cuda_source(__file__, "gram.cu")
 _THREADS = 512
 _THREAD_BYTES = 112  # of a row. With the next row and the sums, that takes 84 of a thread's 128 registers
-_MAX_BLOCKS = 8  # of a cluster, on every device that has them
+_PORTABLE_BLOCKS, _MAX_BLOCKS = 8, 16  # of a cluster: on every device that has them, and on an H100
+_ALLOW_LARGE_CLUSTERS = 14  # of CUfunction_attribute
 _CLUSTERS_SINCE = 90  # the architecture
 _CACHED_BYTES = 20 << 20  # of the matrix, which the second-level cache keeps beside the sums
 
@@ -48,17 +49,27 @@ def gram_launch(matrix: Spec, conj: Conj, clusters: int) -> Launch:
     return Launch(SOURCE, name, clusters * blocks, _THREADS, args, each * pack * item * _THREADS)
 
 
-def _resident_clusters(engine: CudaEngine, launch: Launch) -> int:
+def _allow_large_clusters(engine: CudaEngine, launch: Launch) -> None:
+    handle = ctypes.c_void_p(engine.launcher.load(launch.source, launch.name).handle)
+    driver.call("cuFuncSetAttribute", handle, _ALLOW_LARGE_CLUSTERS, 1)
+
+
+def _resident_clusters(engine: CudaEngine, launch: Launch, large: bool) -> int:
     """How many run at once. A cluster needs neighbouring multiprocessors, so some may stay idle."""
     function, count = engine.launcher.load(launch.source, launch.name), ctypes.c_int()
-    config = _LaunchConfig(launch.dimensions(), launch.shared)
-    handle = ctypes.c_void_p(function.handle)
-    driver.call("cuOccupancyMaxActiveClusters", ctypes.byref(count), handle, ctypes.byref(config))
+    handle, config = ctypes.c_void_p(function.handle), _LaunchConfig(launch.dimensions(), launch.shared)
+    try:
+        if large:
+            _allow_large_clusters(engine, launch)
+        driver.call("cuOccupancyMaxActiveClusters", ctypes.byref(count), handle, ctypes.byref(config))
+    except driver.cupy().cuda.driver.CUDADriverError as error:
+        if "CLUSTER_SIZE" not in str(error):
+            raise
     return count.value
 
 
 def two_passes(engine: CudaEngine, matrix: Spec, vector: Spec, *weights: Spec, conj: Conj) -> Step:
-    """For a device without clusters."""
+    """For a device without clusters of the size needed."""
     middle, plain = matrix.with_shape(matrix.shape[:1]), (False, False)
     first = contract.plan(engine, matrix, vector, labels=ALONG_ROWS, conj=(conj[0], False))
     scale = contract.plan(engine, middle, middle, labels=((0,), (0,), (0,)), conj=plain)
@@ -80,16 +91,19 @@ def two_passes(engine: CudaEngine, matrix: Spec, vector: Spec, *weights: Spec, c
 
 def plan(engine: CudaEngine, matrix: Spec, vector: Spec, *weights: Spec, conj: Conj) -> Step:
     clusters = engine.multiprocessors * (int(engine.info.architecture.removeprefix("sm_")) >= _CLUSTERS_SINCE)
+    large = blocks_per_row(matrix) > _PORTABLE_BLOCKS
     if clusters and blocks_per_row(matrix) > 1:
-        clusters = _resident_clusters(engine, gram_launch(matrix, conj, clusters))
+        clusters = _resident_clusters(engine, gram_launch(matrix, conj, clusters), large)
     if not clusters:
         return two_passes(engine, matrix, vector, *weights, conj=conj)
     clusters = min(clusters, matrix.shape[0])
-    first = engine.bind(gram_launch(matrix, conj, clusters))
+    first = engine.bind(launch := gram_launch(matrix, conj, clusters))
     second = engine.bind(add_slices(matrix.dtype, vector.size, clusters))
 
     def run(a: int, v: int, *others: int) -> None:
         *scales, out, scratch = others
+        if large:  # the kernel may have been unloaded since
+            _allow_large_clusters(engine, launch)
         first(a, v, scales[0] if scales else 0, scratch)
         second(scratch, out)
 

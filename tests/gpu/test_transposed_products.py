@@ -40,3 +40,21 @@ def test_the_transpose_is_never_stored():
     before, transposed = x.device.pool.stats().used, x.T
     assert float((transposed @ v)[7]) == 1024
     assert x.device.pool.stats().used - before < x.nbytes / 2
+
+
+@pytest.mark.gpu
+def test_a_large_conjugate_is_stored_only_if_something_else_reads_it():
+    rng = np.random.default_rng(0)
+    a = (rng.standard_normal((1100, 1000)) + 1j * rng.standard_normal((1100, 1000))).astype("complex64")
+    x = pb.asarray(a, device="cuda:0")
+    before, adjoints = x.device.pool.stats().used, [x.mH, x.conj().T]
+    for adjoint in adjoints:
+        np.testing.assert_allclose((adjoint @ x[:, 0]).to_device("cpu"), a.conj().T @ a[:, 0], atol=1e-2)
+    assert x.device.pool.stats().used - before < x.nbytes / 2
+    for use in (
+        lambda x: x.conj(),
+        lambda x: x.conj().T + 1,
+        lambda x: x.T.conj()[3],
+        lambda x: x.conj().conj(),
+    ):
+        np.testing.assert_array_equal(use(x).to_device("cpu"), use(a))

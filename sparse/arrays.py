@@ -43,6 +43,7 @@ class sparray:
 
     format: ClassVar[Layout]
     ndim = 2
+    tree_pattern = 1, 2  # the leaves that a derivative keeps, so that it is a sparse array too
     __array_ufunc__ = None  # so that NumPy's operators leave the work to ours
     data: Tensor
     shape: tuple[int, int]

@@ -32,3 +32,16 @@ def test_patterns_that_are_traced(device):
     assert_close(pb.jit(lambda a: a @ sparse.csr_array((6, 2)))(a).todense(), np.zeros((4, 2)))
     with pytest.raises(pb.TracerError, match="room for 25,000,000 terms; close over"):
         pb.jit(lambda a: a @ a)(sparse.eye_array(5000, device=device))
+
+
+@pytest.mark.parametrize("format", ["csr", "coo"])
+def test_the_derivative_of_a_sparse_array_has_its_pattern(format, device):
+    a, x = sparse.csr_array(LEFT, device=device).asformat(format), pb.arange(6.0)
+    expected = (LEFT != 0) * np.arange(6.0)
+    slope = pb.grad(lambda p: pb.sum(p["a"] @ x))
+    for f in (slope, pb.jit(slope)):
+        assert_close(f({"a": a})["a"].todense(), expected)
+    assert_close(pb.vjp(lambda a: a @ x, a)[1](pb.ones(4))[0].todense(), expected)
+    assert_close(pb.jvp(lambda c: c * a, (2.0,), (3.0,))[1].todense(), 3 * LEFT)
+    assert_close(pb.linearize(lambda c: c * a, 2.0)[1](3.0).todense(), 3 * LEFT)
+    assert_close(pb.hvp(lambda a: pb.sum(a.data**2), (a,), (a,)).todense(), 2 * LEFT)

@@ -18,6 +18,7 @@ from pullback.compiler.group import Group, Member, Result
 from pullback.compiler.lower import lower
 from pullback.compiler.merging import merged
 from pullback.compiler.recompute import recipes, rounds_alike
+from pullback.compiler.statistics import VIEWS, second_passes, statistics
 from pullback.compiler.target import Target
 from pullback.core.dtypes import is_inexact
 from pullback.core.program import Atom, Equation, Program, Var
@@ -28,7 +29,6 @@ from pullback.ops.elementwise import Elementwise
 from pullback.ops.guard import guard_op
 from pullback.ops.reduce import Reduction, reduce_prod
 
-_VIEWS = (views.reshape, views.transpose, views.broadcast, views.slice_)
 _IN_ORDER = (views.reshape, views.broadcast, views.slice_)  # they keep neighbours near each other
 _FREE = (scalar.negative, scalar.conj, scalar.real, scalar.imag)  # they take no instruction of their own
 _WINDOW = 8  # how many steps ahead a result looks for a kernel to share
@@ -46,7 +46,8 @@ def _squeezed(shape: Shape) -> list[int]:
 
 class _Fuser:
     def __init__(self, program: Program, target: Target) -> None:
-        self.target, self.statistics = target, _statistics(program)
+        self.target, self.statistics = target, statistics(program)
+        self.second_passes = second_passes(program)
         self.recipes = recipes(program, target)
         self.made_by: dict[Atom, Equation] = {e.outputs[0]: e for e in program.equations if e.op in _IN_ORDER}
         self.steps: list[Group | Equation] = []  # last first
@@ -71,14 +72,14 @@ class _Fuser:
 
     def join(self, group: Group, member: Member) -> None:
         group.members.append(member)
-        group.ops += member.equation.op not in _VIEWS
+        group.ops += member.equation.op not in VIEWS
         group.wanted.discard(member.equation.outputs[0])
         for atom, index in member.operands:
             self.read(group, atom, index)
 
     def visit(self, equation: Equation) -> None:
         op, var = equation.op, equation.outputs[0]
-        if op in _VIEWS or op is views.iota:
+        if op in VIEWS or op is views.iota:
             self.view(equation)
         elif isinstance(op, Reduction) and not (op is reduce_prod and is_inexact(var.spec.dtype)):
             self.reduction(op, equation)
@@ -296,6 +297,9 @@ class _Fuser:
             # So far the kernel only works on the reduced value, so it can gain columns. A large sum over
             # leading axes is left out, since it may yet share a pass with other readers of its operand.
             large_sum = strided and x.spec.size > self.target.small and width > _SHORT_COLUMN
+            large_sum = large_sum and not (
+                var in self.second_passes and width <= self.target.strided_rows.max_width
+            )
             if large_sum or not self.target.suits_rows(var.spec.size, width, strided):
                 return False
             columns = tuple(range(len(group.sizes), len(group.sizes) + len(sizes)))
@@ -309,16 +313,6 @@ class _Fuser:
         source = tuple(next(inner if axis in params["axes"] else outer) for axis in range(x.spec.ndim))
         self.add(group, equation, index, [source])
         return True
-
-
-def _statistics(program: Program) -> set[Atom]:
-    """The results of reductions, and what follows from them element by element: likely one value a row."""
-    found: set[Atom] = set()
-    for op, inputs, (var, *_), _ in program.equations:
-        follows = any(x in found and x.spec.size == var.spec.size for x in inputs)
-        if isinstance(op, Reduction) or (follows and (isinstance(op, Elementwise) or op in _VIEWS)):
-            found.add(var)
-    return found
 
 
 def _repeats_much(group: Group, var: Var, index: Index) -> bool:

@@ -75,6 +75,12 @@ def test_copies_of_a_product_round_alike(size, dtype, device):
         assert [int(pb.count_nonzero(y)) for y in compiled.run(x)[:2]] == [0, 0]
 
 
+def test_the_variance_of_short_columns_is_one_kernel(device):
+    x = 1e4 + normal(1001, 331)(np.random.default_rng(0), np.dtype("float64"))
+    assert len(kernels(lambda x: pb.var(x, 0), x)) == 1
+    assert_close(pb.prepare(pb.make_program(lambda x: pb.var(x, 0), x), device).run(x), x.var(0))
+
+
 def test_a_checkpoint_is_not_computed_again_in_the_forward_kernel():
     def loss(x, w):
         for _ in range(4):

@@ -69,6 +69,8 @@ class _Methods(NamedTuple):
     lightness: int = 1  # how many times fewer multiply-adds it takes than its size suggests
     rounds_alike: bool = True  # in Python and in native code, as it does if LAPACK does the arithmetic
     either_way: bool = False  # whether the driver takes a first operand that lies by columns
+    # For one small matrix, whose script would take longer to write than to run. It gives the same bits.
+    at_once: Callable[..., Sequence[Array] | None] | None = None
 
 
 _METHODS: dict[Op, _Methods] = {
@@ -90,7 +92,7 @@ _METHODS: dict[Op, _Methods] = {
     primitives.qr: _Methods(drivers.qr, _qr_across),
     primitives.pivoted_qr: _Methods(drivers.pivoted_qr),
     primitives.eigh: _Methods(drivers.eigh, _eigh_across),
-    primitives.svd: _Methods(drivers.svd, _svd_across, drivers.svd_if_flagged),
+    primitives.svd: _Methods(drivers.svd, _svd_across, drivers.svd_if_flagged, at_once=drivers.svd_at_once),
     primitives.eig: _Methods(drivers.eig),
     primitives.schur: _Methods(drivers.schur),
 }
@@ -225,6 +227,15 @@ class _Eager:
 
 def plan(op: Op, *operands: Spec, **params: Param) -> Callable[..., Array | Sequence[Array]]:
     """Many matrices run as native code even eagerly, so vectors' signs are the same under `jit`."""
+    at_once = _METHODS[op].at_once
+    if not (at_once and operands[0].ndim == 2 and 0 < operands[0].size <= SMALL):
+        return _plan(op, operands, params)
+    return lambda a: at_once(a, **params) or _plan(op, operands, params)(a)
+
+
+def _plan(
+    op: Op, operands: Sequence[Spec], params: Mapping[str, Param]
+) -> Callable[..., Array | Sequence[Array]]:
     problem = _Problem.of(op, operands, params)
     if problem.is_empty:
         return lambda *_: op.pack(problem.trivial())

@@ -77,9 +77,16 @@ CIRCUITS = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["complex128", *(pytest.param(d, marks=pytest.mark.slow) for d in "fdF")])
-@pytest.mark.parametrize("name", CIRCUITS)
-def test_a_circuit_and_its_gradient(name, dtype, device):
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        pytest.param(name, dtype, marks=[] if (name, dtype) == ("qubits", "D") else pytest.mark.slow)
+        for name in CIRCUITS
+        for dtype in "fdFD"
+    ],
+)
+def test_a_circuit_and_its_gradient(name, dtype, device, monkeypatch):
+    monkeypatch.setenv("PULLBACK_CPU_COMPILE", "always")
     shape, sites = CIRCUITS[name]
     state, gates, weights = given = draw(shape, sites, dtype)
     f = with_gradient(circuit(pb, sites))
@@ -94,6 +101,34 @@ def test_a_circuit_and_its_gradient(name, dtype, device):
     compiled = pb.jit(f)
     for _ in range(4):
         assert_close(compiled(*args), expected, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs(seed, device, monkeypatch):
+    """Gates on any earlier state, in any grouping of its axes, with states and overlaps read on the way."""
+    monkeypatch.setenv("PULLBACK_CPU_COMPILE", "always")
+
+    def f(xp, state, gates):
+        rng, states, results = np.random.default_rng(seed), [state], []
+        for _ in range(14):
+            x, side = states[-1 if rng.random() < 0.8 else rng.integers(len(states))], int(rng.integers(2, 5))
+            before = int(
+                rng.choice([n for n in (1, 2, 3, 4, 6, 16, 48, 256, 1152) if not x.size % (n * side)])
+            )
+            x, gate = x.reshape(before, side, -1), gates[side - 2]
+            if rng.random() < 0.25:
+                other = states[rng.integers(len(states))].reshape(x.shape)
+                results.append(xp.einsum("asb,atb->ts", other.conj(), x))
+            else:
+                states.append(xp.einsum("ts,asb->atb", gate.T if rng.random() < 0.5 else gate, x))
+                results += [states[-1][0, 1] * 2] * (rng.random() < 0.2)
+        return states[-1].reshape(-1), results
+
+    rng, dtype = np.random.default_rng(seed), np.dtype("dD"[seed % 2])
+    given = normal(9 << 9)(rng, dtype), [normal(side, side)(rng, dtype) for side in (2, 3, 4)]
+    assert gate_chain in [equation.op for equation in chains(lambda *xs: f(pb, *xs), *given).equations]
+    assert_close(pb.jit(lambda *xs: f(pb, *xs))(*pb.tree.map(pb.asarray, given)), f(np, *given), dtype)
 
 
 def test_a_gate_may_depend_on_an_earlier_state(device):

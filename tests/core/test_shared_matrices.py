@@ -93,6 +93,23 @@ def test_values(form, rows, width, dtype, device):
     assert_close(program.evaluate(*map(pb.asarray, arrays))[0], f(np, *arrays))
 
 
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [
+        pytest.param(form, dtype, marks=[] if (form, dtype) == ("weighted", "D") else pytest.mark.slow)
+        for form in FORMS
+        for dtype in "fdFD"
+    ],
+)
+def test_native_values(form, dtype, monkeypatch):
+    monkeypatch.setenv("PULLBACK_CPU_COMPILE", "always")
+    f, arrays = FORMS[form], draw(331, 251, dtype)
+    program = pb.prepare(pb.make_program(lambda *xs: [f(pb, *xs)], *arrays), "cpu")
+    assert "kernel gram_product" in program.explain()
+    expected = f(np, *(x.astype(np.result_type(x, float)) for x in arrays))
+    assert_close(program.run(*map(pb.asarray, arrays))[0], expected)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("form", "rows", "width", "dtype"),

@@ -44,6 +44,7 @@ def test_annealing_finds_the_best_order_of_a_chain():
     assert flops(net, found) == flops(net, find_path(net, "dp")) < flops(net, start)
 
 
+@pytest.mark.slow
 def test_a_graphical_model_costs_about_its_treewidth():
     """The queen's graph on 5 by 5 squares has treewidth 18, so some step has 19 labels."""
     squares = list(itertools.product(range(5), repeat=2))

@@ -22,7 +22,6 @@ from pullback.ops.call import replay
 from pullback.ops.contract import contract_op
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.higher_order import HigherOrderPrimitive
-from pullback.ops.views import Generated
 
 if TYPE_CHECKING:
     from pullback.cpu.compiled import Compiled
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 _OP = 2000
 _FLOPS = 8  # multiply-adds of a matrix op that count as one element
 _HOT = 1 << 22
-_HOT_EAGER = 1 << 25  # nobody asked for these to be compiled, so they first take about as long as that does
+_HOT_EAGER = 1 << 24  # nobody asked for eager work to be compiled, so it waits longer
 _TURNS = 32  # taken for a loop whose count is not known
 
 # Set while a repeatable eager op is planned, so that its loops and branches stay as they start.
@@ -121,12 +120,10 @@ def eager_step(program: Program) -> Step:
     replays, planning = program.equations[0].op is replay, contextvars.copy_context()
     planning.run(_interpreting.set, repeats := _must_repeat(program))
     program = schedule(program, TARGET, fusing=False)
-    ops, mode = [equation.op for equation in program.equations], compile_mode()
-    if any(isinstance(op, Elementwise) for op in ops) and not repeats:
-        if replays and mode != "never" and all(isinstance(op, Elementwise | Generated) for op in ops):
-            return Tiered(program).run
-        if len(ops) > 1 and mode == "auto" and all(map(_is_plain, ops)):
-            return Tiered(program, hot=_HOT_EAGER).run
+    ops = [equation.op for equation in program.equations]
+    fuses = any(isinstance(op, Elementwise) for op in ops) and all(map(_is_plain, ops))
+    if fuses and (replays or len(ops) > 1) and not repeats and compile_mode() == "auto":
+        return Tiered(program, hot=_HOT_EAGER).run
     return planning.run(Interpreter, program).fastest()
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.core.dtypes import Array, DTypeLike, as_dtype
+from pullback.core.dtypes import Array, DTypeLike, as_dtype, is_complex
 from pullback.errors import DTypeError
 from pullback.gpu.driver import cupy
 from pullback.gpu.libraries import bindings
@@ -78,7 +78,7 @@ class Solver(Library):
     @staticmethod
     def routine_name(name: str, dtype: DTypeLike = None) -> str:
         """As LAPACK does, calls the complex `orgqr` `ungqr`, the complex `syevd` `heevd`, and so on."""
-        if dtype is not None and as_dtype(dtype).kind == "c":
+        if dtype is not None and is_complex(dtype):
             for real, complex_ in _COMPLEX_NAMES.items():
                 if name.startswith(real):
                     name = complex_ + name.removeprefix(real)

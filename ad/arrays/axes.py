@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -12,10 +12,11 @@ from pullback.core.spec import Shape
 from pullback.errors import AxisError, DTypeError, ShapeError, TracerError
 
 Axes = int | Sequence[int] | None
+ShapeLike = SupportsIndex | Iterable[SupportsIndex]
 _SEQUENCES = (tuple, list, range)
 
 
-def as_axis(name: str, axis: Any, ndim: int) -> int:
+def as_axis(name: str, axis: SupportsIndex, ndim: int) -> int:
     """`axis` counted from the front."""
     try:
         index = operator.index(axis)
@@ -54,7 +55,7 @@ def as_shape(name: str, shape: Any) -> Shape:
         raise DTypeError(f"{name}: needs an integer or a sequence of integers; got {shape!r}") from None
 
 
-def as_size(name: str, size: Any) -> int:
+def as_size(name: str, size: SupportsIndex) -> int:
     """A count as a Python int."""
     (count,) = as_shape(name, (size,))
     if count < 0:

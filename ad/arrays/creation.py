@@ -8,7 +8,7 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from pullback.arrays.axes import as_shape, as_size
+from pullback.arrays.axes import ShapeLike, as_shape, as_size
 from pullback.arrays.conversion import asarray
 from pullback.arrays.manipulation import moveaxis
 from pullback.arrays.promotion import ArrayLike, beside, convert, created, fitted, operand, promote
@@ -63,7 +63,7 @@ def _moved(x: ArrayLike, device: Device | None) -> ArrayLike:
 
 
 def full(
-    shape: Any, fill_value: ArrayLike, dtype: dt.DTypeLike = None, *, device: Device | None = None
+    shape: ShapeLike, fill_value: ArrayLike, dtype: dt.DTypeLike = None, *, device: Device | None = None
 ) -> Tensor:
     """A tensor of `shape` with `fill_value` everywhere. Derivatives flow to a tensor's value."""
     sizes = as_shape("full", shape)
@@ -80,12 +80,12 @@ def full(
     return made_on(device, lambda: views.broadcasted(convert(value, result), sizes))
 
 
-def zeros(shape: Any, dtype: dt.DTypeLike = None, *, device: Device | None = None) -> Tensor:
+def zeros(shape: ShapeLike, dtype: dt.DTypeLike = None, *, device: Device | None = None) -> Tensor:
     """A tensor of zeros."""
     return full(as_shape("zeros", shape), 0.0, dtype, device=device)
 
 
-def ones(shape: Any, dtype: dt.DTypeLike = None, *, device: Device | None = None) -> Tensor:
+def ones(shape: ShapeLike, dtype: dt.DTypeLike = None, *, device: Device | None = None) -> Tensor:
     """A tensor of ones."""
     return full(as_shape("ones", shape), 1.0, dtype, device=device)
 
@@ -96,7 +96,7 @@ def full_like(
     fill_value: ArrayLike,
     dtype: dt.DTypeLike = None,
     *,
-    shape: Any = None,
+    shape: ShapeLike | None = None,
     device: Device | None = None,
 ) -> Tensor:
     """`full`, with the shape, dtype and device of `x` as defaults."""
@@ -108,14 +108,24 @@ def full_like(
 
 
 def zeros_like(
-    x: ArrayLike, /, dtype: dt.DTypeLike = None, *, shape: Any = None, device: Device | None = None
+    x: ArrayLike,
+    /,
+    dtype: dt.DTypeLike = None,
+    *,
+    shape: ShapeLike | None = None,
+    device: Device | None = None,
 ) -> Tensor:
     """Zeros, with the shape, dtype and device of `x` as defaults."""
     return full_like(x, 0, dtype, shape=shape, device=device)
 
 
 def ones_like(
-    x: ArrayLike, /, dtype: dt.DTypeLike = None, *, shape: Any = None, device: Device | None = None
+    x: ArrayLike,
+    /,
+    dtype: dt.DTypeLike = None,
+    *,
+    shape: ShapeLike | None = None,
+    device: Device | None = None,
 ) -> Tensor:
     """Ones, with the shape, dtype and device of `x` as defaults."""
     return full_like(x, 1, dtype, shape=shape, device=device)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.arrays.axes import Axes, as_axes, as_axis, as_shape, as_size
+from pullback.arrays.axes import Axes, ShapeLike, as_axes, as_axis, as_shape, as_size
 from pullback.arrays.fusing import fusing
 from pullback.arrays.promotion import ArrayLike, beside, operand
 from pullback.arrays.shortcuts import planned
@@ -61,21 +61,21 @@ def size(x: ArrayLike, /, axis: Axes = None) -> int:
 
 
 @planned
-def reshape(x: ArrayLike, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
+def reshape(x: ArrayLike, /, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> Tensor:
     """The same elements in another shape. One size may be -1. `copy` has no effect on immutable values."""
-    x, shape = operand(x), as_shape("reshape", shape)
-    if shape and min(shape) < 0:
-        rest = -math.prod(shape)
-        if [n for n in shape if n < 0] != [-1] or not rest or x.size % rest:
-            raise ShapeError(f"reshape: no one size in place of -1 makes shape {shape} hold {x.spec}")
-        shape = tuple(x.size // rest if n == -1 else n for n in shape)
+    x, sizes = operand(x), as_shape("reshape", shape)
+    if sizes and min(sizes) < 0:
+        rest = -math.prod(sizes)
+        if [n for n in sizes if n < 0] != [-1] or not rest or x.size % rest:
+            raise ShapeError(f"reshape: no one size in place of -1 makes shape {sizes} hold {x.spec}")
+        sizes = tuple(x.size // rest if n == -1 else n for n in sizes)
     if order == "C":
-        return views.reshaped(x, shape)
+        return views.reshaped(x, sizes)
     if order != "F":
         raise ArgumentError(
             f"reshape: tensors have no memory order, so order must be 'C' or 'F'; got {order!r}"
         )
-    return views.reshaped(x.T, shape[::-1]).T
+    return views.reshaped(x.T, sizes[::-1]).T
 
 
 @planned
@@ -165,12 +165,12 @@ def matrix_transpose(x: ArrayLike, /) -> Tensor:
     return views.transpose(x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
-def broadcast_shapes(*shapes: Any) -> Shape:
+def broadcast_shapes(*shapes: ShapeLike) -> Shape:
     """The shape that tensors of these shapes broadcast to."""
     return spec.broadcast_shapes("broadcast_shapes", *(as_shape("broadcast_shapes", s) for s in shapes))
 
 
-def broadcast_to(x: ArrayLike, /, shape: Any) -> Tensor:
+def broadcast_to(x: ArrayLike, /, shape: ShapeLike) -> Tensor:
     """`x` repeated along new axes and axes of size 1."""
     return views.broadcasted(operand(x), as_shape("broadcast_to", shape))
 
@@ -183,7 +183,7 @@ def broadcast_arrays(*arrays: ArrayLike) -> list[Tensor]:
 
 
 @fusing()
-def tile(x: ArrayLike, /, reps: Any) -> Tensor:
+def tile(x: ArrayLike, /, reps: ShapeLike) -> Tensor:
     """`x` repeated whole, `reps` times along each of its last axes."""
     counts = [as_size("tile", count) for count in as_shape("tile", reps)]
     y = _at_least(len(counts), x)

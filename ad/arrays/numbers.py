@@ -78,7 +78,7 @@ def _counting(x: Any) -> Any:
     return int(x) if type(x) is bool else x
 
 
-def _is_int(x: Any) -> bool:
+def _is_int(x: object) -> bool:
     return dt.is_integer(x.dtype) if isinstance(x, Tensor) else type(x) is int
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from pullback.arrays.foreign import RAGGED, adopted, from_host, leaf_types, on_cuda
 from pullback.core import dtypes as dt
-from pullback.core.devices import following, resolve
+from pullback.core.devices import Device, following, resolve
 from pullback.core.failure import Failure
 from pullback.core.staging import is_staging
 from pullback.core.tensor import Tensor
@@ -180,6 +180,6 @@ def apply(op: Elementwise, *values: ArrayLike) -> Tensor:
     return result if result.engine or any(isinstance(x, Tensor) for x in values) else created(result)
 
 
-def created(x: Tensor, device: Any = None) -> Tensor:
+def created(x: Tensor, device: Device | None = None) -> Tensor:
     """A new tensor that may have no device yet, on `device` or the default one."""
     return x if is_staging() else place(x, resolve(device))

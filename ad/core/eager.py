@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pullback.core.caching import BoundedCache, held_bytes, params_key
 from pullback.core.devices import common_engine, resolve
-from pullback.core.engine import Apply, Engine, Resize, Signature
+from pullback.core.engine import Apply, Data, Engine, Resize, Signature
 from pullback.core.primitive import AnyOp, Params
 from pullback.core.program import Program
 from pullback.core.registry import registry
@@ -133,7 +133,7 @@ def _through_program(engine: Engine, signature: Signature, home: Engine | None) 
 
 
 def returning_tensors(
-    run: Callable[..., Sequence[Any]], op: AnyOp, results: Sequence[Spec], engine: Engine | None
+    run: Callable[..., Sequence[Data]], op: AnyOp, results: Sequence[Spec], engine: Engine | None
 ) -> Apply:
     """A plan's `apply`, from a function of the operands' data that gives the results' data."""
     if op.multiple:

@@ -64,7 +64,7 @@ class Engine(Memory):
         """A plain tensor in another shape of its size, with no plan; or None to leave it to the op."""
         return None
 
-    def select(self, x: Tensor, index: Any) -> Tensor | None:
+    def select(self, x: Tensor, index: object) -> Tensor | None:
         """`x[index]` for a plain tensor, with the index as a run-time value; or None to leave it to ops."""
         return None
 

@@ -256,5 +256,5 @@ def _unpickled(
     return Program(inputs, constants, equations, outputs)
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     return str(value) if isinstance(value, np.dtype) else getattr(value, "__name__", None) or repr(value)

@@ -33,7 +33,7 @@ class setting:
 
     __slots__ = ("_field", "_outer", "_value")
 
-    def __init__(self, field: str, value: Any) -> None:
+    def __init__(self, field: str, value: object) -> None:
         self._field, self._value = field, value
 
     def __enter__(self) -> None:

@@ -191,7 +191,7 @@ class Tensor:
 
     __hash__ = None  # type: ignore[assignment]
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         raise DTypeError("tensors are immutable; write x = x.at[index].set(value) for x[index] = value")
 
     def __len__(self) -> int:
@@ -202,13 +202,13 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: object) -> bool:
         return bool((self == value).any())
 
-    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+    def __divmod__(self, other: object) -> tuple[Tensor, Tensor]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+    def __rdivmod__(self, other: object) -> tuple[Tensor, Tensor]:
         return other // self, other % self
 
     # `pullback.arrays.methods` gives the rest

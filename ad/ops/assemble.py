@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from pullback.core.dtypes import DType, int64
 from pullback.core.primitive import Primitive
@@ -60,7 +59,9 @@ update_slice.def_infer(lambda x, part, *, starts, steps: x)
 
 
 @update_slice.def_transpose()
-def _update_transpose(ct: Tensor, x: Any, part: Any, **params: Shape) -> tuple[Tensor, Tensor]:
+def _update_transpose(
+    ct: Tensor, x: Spec | Tensor, part: Spec | Tensor, **params: Shape
+) -> tuple[Tensor, Tensor]:
     taken = views.slice_(ct, shape=part.shape, **params)
     return update_slice(ct, views.zeros(taken.spec), **params), taken
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from pullback.core import dtypes as dt
@@ -45,7 +46,7 @@ cumulative_prod.def_jvp(
 
 
 @recurrence.def_jvp
-def _recurrence_jvp(t: Any, h: Tensor, a: Tensor, b: Tensor, **params: Any) -> Tensor:
+def _recurrence_jvp(t: Sequence[Tensor | None], h: Tensor, a: Tensor, b: Tensor, **params: Any) -> Tensor:
     drift = None if t[0] is None else scalar.zmul(t[0], delayed(h, 0, **params))
     source = add_tangents(drift, t[1])
     assert source is not None

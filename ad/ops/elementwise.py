@@ -69,11 +69,11 @@ class Elementwise(Primitive):
         generated = all(self.lowering(backend, dtype) for dtype in self.dtypes)
         return Cell(self._plan if backend is BackendKind.CPU else None, generated=generated)
 
-    def _plan(self, *operands: Spec, **params: Any) -> Rule:
+    def _plan(self, *operands: Spec, **params: object) -> Rule:
         numpy = (dt.is_complex(self.dtype_of(operands)) and self.complex_numpy) or self.numpy
         return (lambda *arrays: numpy(*arrays, **params)) if params else numpy
 
-    def _infer(self, *operands: Spec, **params: Any) -> Spec:
+    def _infer(self, *operands: Spec, **params: object) -> Spec:
         dtype = self.dtype_of(operands)
         if dtype not in self.dtypes:
             raise DTypeError(f"{self.name} is defined for {', '.join(map(str, self.dtypes))}; got {dtype}")
@@ -84,7 +84,7 @@ class Elementwise(Primitive):
         shape = broadcast_shapes(self.name, *[x.shape for x in operands])
         return spec_of(shape, as_dtype(self.result(dtype, **params)) if self.result else dtype)
 
-    def _batch(self, batched: Sequence[bool], *operands: Tensor, **params: Any) -> Tensor:
+    def _batch(self, batched: Sequence[bool], *operands: Tensor, **params: object) -> Tensor:
         rank = max(x.ndim - b for x, b in zip(operands, batched))
         return self(*(views.pad_rank(x, rank) if b else x for x, b in zip(operands, batched)), **params)
 
@@ -123,7 +123,9 @@ def elementwise(
 
 
 def _chain_rule(partials: Sequence[Rule | None]) -> Rule:
-    def jvp(tangents: Sequence[Tensor | None], y: Tensor, *operands: Tensor, **params: Any) -> Tensor | None:
+    def jvp(
+        tangents: Sequence[Tensor | None], y: Tensor, *operands: Tensor, **params: object
+    ) -> Tensor | None:
         terms = (
             _scaled(tangent, partial(y, *operands, **params))
             for tangent, partial in zip(tangents, partials, strict=True)

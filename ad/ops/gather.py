@@ -139,7 +139,9 @@ def last_writers(index: Tensor, size: int, axis: int) -> Tensor:
 
 
 @scatter_set.def_transpose(range(1, 3))
-def _set_transpose(ct: Tensor, index: Tensor, x: Any, updates: Any, *, axis: int, unique: bool) -> Any:
+def _set_transpose(
+    ct: Tensor, index: Tensor, x: object, updates: object, *, axis: int, unique: bool
+) -> Sequence[Tensor | None]:
     taken = gather(ct, index, axis=axis, unique=unique)
     if not unique:
         winners = gather(last_writers(index, ct.shape[axis], axis), index, axis=axis, unique=False)

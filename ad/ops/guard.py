@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from pullback.core.devices import following
-from pullback.core.dtypes import ALL, Array, bool_, int64, is_complex, is_float
+from pullback.core.dtypes import ALL, Array, DType, bool_, int64, is_complex, is_float
 from pullback.core.eager import is_eager
 from pullback.core.failure import Failure
 from pullback.core.spec import broadcast_shapes
@@ -18,7 +17,7 @@ from pullback.ops import core, scalar, views
 from pullback.ops.elementwise import elementwise
 
 
-def poison(dtype: np.dtype[Any]) -> Any:
+def poison(dtype: DType) -> complex:
     """What stands in for a value that failed."""
     return complex(math.nan, math.nan) if is_complex(dtype) else math.nan if is_float(dtype) else 0
 

@@ -7,7 +7,7 @@ lane, whose results are ignored or unchanged.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from pullback.core.dtypes import bool_, int64
 from pullback.core.engine import BackendKind
@@ -62,11 +62,11 @@ def _shelter(lanes: Tensor, x: Tensor) -> Tensor:
     return select(lanes, x, reduce(alone, axes=axes, keepdims=True))
 
 
-def _cond_on_any(predicate: Tensor, *operands: Tensor, **params: Any) -> Any:
+def _cond_on_any(predicate: Tensor, *operands: Tensor, **params: object) -> Sequence[Tensor]:
     return cond_op(any_active(predicate), *operands, **params) if predicate.ndim else NotImplemented
 
 
-def _while_on_any(*operands: Tensor, test: Program, body: Program) -> Any:
+def _while_on_any(*operands: Tensor, test: Program, body: Program) -> Sequence[Tensor]:
     reduced = scalar_test(test)
     return NotImplemented if reduced is test else while_op(*operands, test=reduced, body=body)
 

@@ -35,7 +35,7 @@ from pullback.core.primitive import Rule
 from pullback.core.tensor import Tensor
 from pullback.errors import DTypeError
 from pullback.ops import complex_numpy, core
-from pullback.ops.elementwise import Code, Elementwise, add_tangents, elementwise, product_jvp, zmul as zmul
+from pullback.ops.elementwise import Elementwise, add_tangents, elementwise, product_jvp, zmul as zmul
 from pullback.ops.views import literal
 
 Tangents = tuple[Tensor | None, ...]
@@ -44,28 +44,29 @@ Tangents = tuple[Tensor | None, ...]
 PUBLIC: dict[Elementwise, int] = {}  # the entries that are functions of `pullback`, with their arities
 
 
-def _op(name: str, dtypes: Sequence[DType] = INEXACT, public: bool = True, **entry: Any) -> Elementwise:
-    """An entry. NumPy's and each backend's functions of the same name are the defaults."""
-    numpy = entry.setdefault("numpy", getattr(np, name, None))
-    arity = len(entry.get("partials", ())) or getattr(numpy, "nin", 1)
+def _op(
+    name: str, numpy: Rule, dtypes: Sequence[DType] = INEXACT, public: bool = True, **entry: Any
+) -> Elementwise:
+    """An entry. By default, each backend's template calls its function of the same name."""
+    arity = numpy.nin if isinstance(numpy, np.ufunc) else len(entry.get("partials", ())) or 1
     if "expand" not in entry:
         operands = ", ".join(f"{{{i}}}" for i in range(arity))
         entry = {"cuda": f"{name}({operands})", "cpu": f"{name}({operands})"} | entry
-    op = core.add(elementwise(name, dtypes=dtypes, **entry))
+    op = core.add(elementwise(name, numpy=numpy, dtypes=dtypes, **entry))
     if public:
         PUBLIC[op] = arity
     return op
 
 
-def _test(name: str, dtypes: Sequence[DType], **entry: Any) -> Elementwise:
-    return _op(name, dtypes, result=lambda _: bool_, **entry)
+def _test(name: str, numpy: np.ufunc, dtypes: Sequence[DType], **entry: Any) -> Elementwise:
+    return _op(name, numpy, dtypes, result=lambda _: bool_, **entry)
 
 
-def _everywhere(template: str) -> dict[str, Code]:
+def _everywhere(template: str) -> dict[str, Any]:
     return {"cuda": template, "cpu": template}
 
 
-def _wrapping(sign: str, boolean: str = "^") -> dict[str, Code]:
+def _wrapping(sign: str, boolean: str = "^") -> dict[str, Any]:
     plain, logical = f"{{0}} {sign} {{1}}", f"{{0}} {boolean} {{1}}"
     cuda = {"f": plain, "i u": f"({{U}}){{0}} {sign} ({{U}}){{1}}", "b": logical}
     return {"cuda": cuda, "cpu": {"f i u": plain, "b": logical}}
@@ -114,46 +115,46 @@ def _of_same_size(source: DType, dtype: DType) -> DType:
     return dtype
 
 
-add = _op("add", ALL, jvp=lambda t, y, a, b: add_tangents(*t), **_wrapping("+", "|"))
-subtract = _op("subtract", NUMBER, jvp=_subtract_jvp, **_wrapping("-"))
-multiply = _op("multiply", ALL, jvp=product_jvp, **_wrapping("*", "&"))
-divide = _op("divide", jvp=_quotient_jvp, **_everywhere("{0} / {1}"))
-negative = _op("negative", NUMBER, cuda={"f": "-{0}", "i u": "0 - ({U}){0}"}, cpu="-{0}")
+add = _op("add", np.add, ALL, jvp=lambda t, y, a, b: add_tangents(*t), **_wrapping("+", "|"))
+subtract = _op("subtract", np.subtract, NUMBER, jvp=_subtract_jvp, **_wrapping("-"))
+multiply = _op("multiply", np.multiply, ALL, jvp=product_jvp, **_wrapping("*", "&"))
+divide = _op("divide", np.divide, jvp=_quotient_jvp, **_everywhere("{0} / {1}"))
+negative = _op("negative", np.negative, NUMBER, cuda={"f": "-{0}", "i u": "0 - ({U}){0}"}, cpu="-{0}")
 # The quotient in which zero over anything, and anything over infinity, is zero.
 zdiv = _op(
     "zdiv",
+    _numpy_zdiv,
     public=False,
-    numpy=_numpy_zdiv,
     jvp=_quotient_jvp,
     **_everywhere("zdiv({0}, {1})"),
     expand=None,
 )
-conj = _op("conj", COMPLEX)
+conj = _op("conj", np.conj, COMPLEX)
 # The compiler takes complex values apart at these three, so their expansions never run.
-real = _op("real", COMPLEX, numpy=lambda z: z.real, result=real_of, complex=lambda z: z.real)
-imag = _op("imag", COMPLEX, numpy=lambda z: z.imag, result=real_of, complex=lambda z: z.imag)
+real = _op("real", lambda z: z.real, COMPLEX, result=real_of, complex=lambda z: z.real)
+imag = _op("imag", lambda z: z.imag, COMPLEX, result=real_of, complex=lambda z: z.imag)
 complex: Elementwise = _op(
     "complex",
+    _numpy_complex,
     FLOAT,
-    numpy=_numpy_complex,
     jvp=lambda t, y, a, b: complex(_or_zero(t[0], a), _or_zero(t[1], b)),
     result=complex_of,
     expand=lambda a, b: complex(a, b),
 )
 cast = _op(  # among real dtypes, or among complex ones
     "cast",
+    lambda x, dtype: x.astype(dtype),
     ALL,
     public=False,
-    numpy=lambda x, dtype: x.astype(dtype),
     result=lambda _, dtype: dtype,
     cuda="({R}){0}",
     cpu="{0}.astype({R})",
 )
 bitcast = _op(  # the same bits, as another real dtype of that size
     "bitcast",
+    lambda x, dtype: x.view(dtype),
     REAL,
     public=False,
-    numpy=lambda x, dtype: x.view(dtype),
     partials=[None],
     result=_of_same_size,
     cuda="bitcast<{R}>({0})",
@@ -161,13 +162,14 @@ bitcast = _op(  # the same bits, as another real dtype of that size
 )
 where: Elementwise = _op(
     "where",
+    np.where,
     ALL,
     jvp=lambda t, y, c, a, b: where(c, _or_zero(t[1], a), _or_zero(t[2], b)),
     cuda="{0} ? {1} : {2}",
     cpu="where({0}, {1}, {2})",
     operand_dtypes={0: bool_},
 )
-stop_gradient = _op("stop_gradient", ALL, numpy=lambda x: x, partials=[None], expand=lambda x: x)
+stop_gradient = _op("stop_gradient", lambda x: x, ALL, partials=[None], expand=lambda x: x)
 
 add.def_transpose()(lambda ct, a, b: (ct, ct))
 subtract.def_transpose()(lambda ct, a, b: (ct, -ct))
@@ -213,30 +215,36 @@ def _cosine(side: Tensor, radius: Tensor) -> Tensor:
 _SHARES = [_share, lambda y, a, b: _share(y, b, a)]
 abs = _op(
     "abs",
+    np.abs,
     ALL,
     jvp=_abs_jvp,
     result=real_of,
     cuda={"f": "fabs({0})", "i": "{0} < 0 ? 0 - ({U}){0} : {0}", "u b": "{0}"},
 )
-sign = _op("sign", NUMBER, jvp=_sign_jvp, expand=None)
-maximum = _op("maximum", ORDERED, partials=_SHARES, cuda="{0} > {1} || {0} != {0} ? {0} : {1}")
-minimum = _op("minimum", ORDERED, partials=_SHARES, cuda="{0} < {1} || {0} != {0} ? {0} : {1}")
+sign = _op("sign", np.sign, NUMBER, jvp=_sign_jvp, expand=None)
+maximum = _op("maximum", np.maximum, ORDERED, partials=_SHARES, cuda="{0} > {1} || {0} != {0} ? {0} : {1}")
+minimum = _op("minimum", np.minimum, ORDERED, partials=_SHARES, cuda="{0} < {1} || {0} != {0} ? {0} : {1}")
 hypot = _op(
     "hypot",
+    np.hypot,
     FLOAT,
     cuda="pb::radius({0}, {1})",
     partials=[lambda y, a, b: _cosine(a, y), lambda y, a, b: _cosine(b, y)],
 )
-copysign = _op("copysign", FLOAT, partials=[lambda y, a, b: sign(a) * sign(y), None])
-remainder = _op("remainder", REAL, partials=[lambda *_: 1, lambda y, a, b: -(a // b)], expand=None)
+copysign = _op("copysign", np.copysign, FLOAT, partials=[lambda y, a, b: sign(a) * sign(y), None])
+remainder = _op(
+    "remainder", np.remainder, REAL, partials=[lambda *_: 1, lambda y, a, b: -(a // b)], expand=None
+)
 fmod = _op(
     "fmod",
+    np.fmod,
     REAL,
     partials=[lambda *_: 1, lambda y, a, b: -rint((a - y) / b)],
     cuda={"f": "fmod({0}, {1})", "u": "{1} ? {0} % {1} : 0", "i": "{1} == 0 || {1} == -1 ? 0 : {0} % {1}"},
 )
 floor_divide = _op(
     "floor_divide",
+    np.floor_divide,
     REAL,
     partials=[None, None],
     cuda={
@@ -247,11 +255,11 @@ floor_divide = _op(
     cpu={"i u": "floor_divide({0}, {1})"},
     expand=None,
 )
-floor = _op("floor", FLOAT, partials=[None])
-ceil = _op("ceil", FLOAT, partials=[None])
-trunc = _op("trunc", FLOAT, partials=[None])
-rint: Elementwise = _op("rint", FLOAT, public=False, partials=[None])
-nextafter = _op("nextafter", FLOAT, partials=[lambda *_: 1, None])
+floor = _op("floor", np.floor, FLOAT, partials=[None])
+ceil = _op("ceil", np.ceil, FLOAT, partials=[None])
+trunc = _op("trunc", np.trunc, FLOAT, partials=[None])
+rint: Elementwise = _op("rint", np.rint, FLOAT, public=False, partials=[None])
+nextafter = _op("nextafter", np.nextafter, FLOAT, partials=[lambda *_: 1, None])
 
 # Powers, exponentials and logarithms.
 
@@ -269,13 +277,13 @@ def _weight(a: Tensor, b: Tensor) -> Tensor:
     return logistic(where(tied, minimum.lifted(a.real, 0).astype(a.dtype), a - b))
 
 
-square = _op("square", NUMBER, partials=[lambda y, x: 2 * x], expand=lambda x: x * x)
-sqrt = _op("sqrt", jvp=lambda t, y, x: zdiv(0.5 * t[0], y))
-rsqrt = _op("rsqrt", numpy=lambda x: 1 / np.sqrt(x), jvp=lambda t, y, x: zdiv(zmul(t[0], -0.5 * y), x))
+square = _op("square", np.square, NUMBER, partials=[lambda y, x: 2 * x], expand=lambda x: x * x)
+sqrt = _op("sqrt", np.sqrt, jvp=lambda t, y, x: zdiv(0.5 * t[0], y))
+rsqrt = _op("rsqrt", lambda x: 1 / np.sqrt(x), jvp=lambda t, y, x: zdiv(zmul(t[0], -0.5 * y), x))
 pow: Elementwise = _op(
     "pow",
+    _numpy_pow,
     NUMBER,
-    numpy=_numpy_pow,
     partials=[
         lambda y, a, b: zmul(b, pow(a, b - 1)),  # zmul ends the derivatives of a whole-number power
         lambda y, a, b: zmul(y, log(where(a == 0, literal(1, a.dtype), a))),
@@ -284,22 +292,23 @@ pow: Elementwise = _op(
     cpu={"f": "pow({0}, {1})"},
     expand=None,
 )
-exp = _op("exp", partials=[lambda y, x: y])
-exp2 = _op("exp2", partials=[lambda y, x: y * math.log(2)])
-expm1 = _op("expm1", partials=[lambda y, x: exp(x)])
-log: Elementwise = _op("log", jvp=_over(lambda y, x: x))
-log2 = _op("log2", jvp=lambda t, y, x: zdiv(t[0] / math.log(2), x))
-log10 = _op("log10", jvp=lambda t, y, x: zdiv(t[0] / math.log(10), x))
-log1p = _op("log1p", jvp=_over(lambda y, x: 1 + x))
+exp = _op("exp", np.exp, partials=[lambda y, x: y])
+exp2 = _op("exp2", np.exp2, partials=[lambda y, x: y * math.log(2)])
+expm1 = _op("expm1", np.expm1, partials=[lambda y, x: exp(x)])
+log: Elementwise = _op("log", np.log, jvp=_over(lambda y, x: x))
+log2 = _op("log2", np.log2, jvp=lambda t, y, x: zdiv(t[0] / math.log(2), x))
+log10 = _op("log10", np.log10, jvp=lambda t, y, x: zdiv(t[0] / math.log(10), x))
+log1p = _op("log1p", np.log1p, jvp=_over(lambda y, x: 1 + x))
 logaddexp = _op(
     "logaddexp",
+    np.logaddexp,
     partials=[lambda y, a, b: _weight(a, b), lambda y, a, b: _weight(b, a)],
     expand=None,
 )
 logistic = _op(
     "logistic",
+    lambda x: np.exp(np.where(x.real < 0, x, 0)) / (1 + np.exp(np.where(x.real < 0, x, -x))),
     public=False,
-    numpy=lambda x: np.exp(np.where(x.real < 0, x, 0)) / (1 + np.exp(np.where(x.real < 0, x, -x))),
     partials=[lambda y, x: 0.25 * sech2(0.5 * x)],
     expand=None,
 )
@@ -318,50 +327,60 @@ def _atan2_jvp(t: Tangents, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return zdiv(_or_zero(add_tangents(*terms), y), where(radius == 0, literal(math.inf, y.dtype), radius))
 
 
-sin = _op("sin", partials=[lambda y, x: cos(x)])
-cos: Elementwise = _op("cos", partials=[lambda y, x: -sin(x)])
-tan = _op("tan", partials=[lambda y, x: sech2(1j * x) if dt.is_complex(x.dtype) else 1 + square(y)])
-sinh = _op("sinh", partials=[lambda y, x: cosh(x)])
-cosh: Elementwise = _op("cosh", partials=[lambda y, x: sinh(x)])
+sin = _op("sin", np.sin, partials=[lambda y, x: cos(x)])
+cos: Elementwise = _op("cos", np.cos, partials=[lambda y, x: -sin(x)])
+tan = _op("tan", np.tan, partials=[lambda y, x: sech2(1j * x) if dt.is_complex(x.dtype) else 1 + square(y)])
+sinh = _op("sinh", np.sinh, partials=[lambda y, x: cosh(x)])
+cosh: Elementwise = _op("cosh", np.cosh, partials=[lambda y, x: sinh(x)])
 # As its derivative, 1 - y**2 would have no digits left where tanh saturates.
-tanh = _op("tanh", partials=[lambda y, x: sech2(x)], cuda={"float32": "tanh32({0})", "f": "tanh({0})"})
+tanh = _op(
+    "tanh", np.tanh, partials=[lambda y, x: sech2(x)], cuda={"float32": "tanh32({0})", "f": "tanh({0})"}
+)
 sech2: Elementwise = _op(
     "sech2",
+    _numpy_sech2,
     public=False,
-    numpy=_numpy_sech2,
     partials=[lambda y, x: -2 * y * tanh(x)],
     cuda={"float32": "sech2({0})"},
     expand=None,
 )
-asin = _op("asin", jvp=_over(lambda y, x: sqrt(-(x - 1)) * sqrt(1 + x)))
-acos = _op("acos", jvp=_over(lambda y, x: -sqrt(-(x - 1)) * sqrt(1 + x)))
-atan = _op("atan", jvp=_over(lambda y, x: 1 + square(x)))
+asin = _op("asin", np.asin, jvp=_over(lambda y, x: sqrt(-(x - 1)) * sqrt(1 + x)))
+acos = _op("acos", np.acos, jvp=_over(lambda y, x: -sqrt(-(x - 1)) * sqrt(1 + x)))
+atan = _op("atan", np.atan, jvp=_over(lambda y, x: 1 + square(x)))
 asinh = _op(
-    "asinh", jvp=_over(lambda y, x: cosh(y) if dt.is_complex(x.dtype) else hypot(x, literal(1, x.dtype)))
+    "asinh",
+    np.asinh,
+    jvp=_over(lambda y, x: cosh(y) if dt.is_complex(x.dtype) else hypot(x, literal(1, x.dtype))),
 )
-acosh = _op("acosh", jvp=_over(lambda y, x: sqrt(x - 1) * sqrt(x + 1)))
-atanh = _op("atanh", jvp=_over(lambda y, x: (1 - x) * (1 + x)))
-atan2 = _op("atan2", FLOAT, jvp=_atan2_jvp)
+acosh = _op("acosh", np.acosh, jvp=_over(lambda y, x: sqrt(x - 1) * sqrt(x + 1)))
+atanh = _op("atanh", np.atanh, jvp=_over(lambda y, x: (1 - x) * (1 + x)))
+atan2 = _op("atan2", np.atan2, FLOAT, jvp=_atan2_jvp)
 
 # Tests and bits.
 
-equal = _test("equal", ALL, **_everywhere("{0} == {1}"))
-not_equal = _test("not_equal", ALL, **_everywhere("{0} != {1}"))
-less = _test("less", ORDERED, **_everywhere("{0} < {1}"))
-less_equal = _test("less_equal", ORDERED, **_everywhere("{0} <= {1}"))
-isnan = _test("isnan", INEXACT, expand=lambda x: x != x)
-isinf = _test("isinf", INEXACT, expand=lambda x: builtins.abs(x) == math.inf)
-isfinite = _test("isfinite", INEXACT, expand=lambda x: builtins.abs(x) < math.inf)
-signbit = _test("signbit", FLOAT, expand=lambda x: copysign(literal(1, x.dtype), x) < 0)
-bitwise_and = _op("bitwise_and", BOOL + INTEGER, **_everywhere("{0} & {1}"))
-bitwise_or = _op("bitwise_or", BOOL + INTEGER, **_everywhere("{0} | {1}"))
-bitwise_xor = _op("bitwise_xor", BOOL + INTEGER, **_everywhere("{0} ^ {1}"))
-bitwise_invert = _op("bitwise_invert", BOOL + INTEGER, cuda={"b": "!{0}", "i u": "~{0}"}, cpu="~{0}")
+equal = _test("equal", np.equal, ALL, **_everywhere("{0} == {1}"))
+not_equal = _test("not_equal", np.not_equal, ALL, **_everywhere("{0} != {1}"))
+less = _test("less", np.less, ORDERED, **_everywhere("{0} < {1}"))
+less_equal = _test("less_equal", np.less_equal, ORDERED, **_everywhere("{0} <= {1}"))
+isnan = _test("isnan", np.isnan, INEXACT, expand=lambda x: x != x)
+isinf = _test("isinf", np.isinf, INEXACT, expand=lambda x: builtins.abs(x) == math.inf)
+isfinite = _test("isfinite", np.isfinite, INEXACT, expand=lambda x: builtins.abs(x) < math.inf)
+signbit = _test("signbit", np.signbit, FLOAT, expand=lambda x: copysign(literal(1, x.dtype), x) < 0)
+bitwise_and = _op("bitwise_and", np.bitwise_and, BOOL + INTEGER, **_everywhere("{0} & {1}"))
+bitwise_or = _op("bitwise_or", np.bitwise_or, BOOL + INTEGER, **_everywhere("{0} | {1}"))
+bitwise_xor = _op("bitwise_xor", np.bitwise_xor, BOOL + INTEGER, **_everywhere("{0} ^ {1}"))
+bitwise_invert = _op(
+    "bitwise_invert", np.bitwise_invert, BOOL + INTEGER, cuda={"b": "!{0}", "i u": "~{0}"}, cpu="~{0}"
+)
 bitwise_left_shift = _op(
-    "bitwise_left_shift", INTEGER, cuda="({U}){1} < 8 * sizeof({T}) ? ({U}){0} << {1} : 0"
+    "bitwise_left_shift",
+    np.bitwise_left_shift,
+    INTEGER,
+    cuda="({U}){1} < 8 * sizeof({T}) ? ({U}){0} << {1} : 0",
 )
 bitwise_right_shift = _op(
     "bitwise_right_shift",
+    np.bitwise_right_shift,
     INTEGER,
     cuda={
         "i": "{0} >> (({U}){1} < 8 * sizeof({T}) ? {1} : 8 * sizeof({T}) - 1)",

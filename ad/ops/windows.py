@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Iterable
 
 from pullback.core import dtypes as dt
 from pullback.core.primitive import Primitive
@@ -19,7 +19,7 @@ windows = core.add(Primitive("windows"))
 overlap_add = core.add(Primitive("overlap_add", dtypes=dt.INEXACT))
 
 
-def _replaced(shape: Shape, axes: Shape, sizes: Any) -> Shape:
+def _replaced(shape: Shape, axes: Shape, sizes: Iterable[int]) -> Shape:
     given = dict(zip(axes, sizes))
     return tuple(given.get(axis, size) for axis, size in enumerate(shape))
 

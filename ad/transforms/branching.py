@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import pullback.tree as tree
@@ -53,7 +53,7 @@ def choose(predicate: Tensor, false: Flat, true: Flat) -> Sequence[Tensor]:
 
 
 def _joined(
-    transform: Callable[..., tuple[Program, Mask]], branches: Branches, *args: Any
+    transform: Callable[..., tuple[Program, Mask]], branches: Branches, *args: Hashable
 ) -> tuple[Branches, Mask]:
     """The branches transformed, each giving whatever either does."""
     mask = tuple(map(any, zip(*(transform(branch, *args)[1] for branch in branches))))
@@ -200,7 +200,7 @@ def _cond_batch(batched: Mask, *inputs: Tensor, branches: Branches) -> Sequence[
     return [select(predicate, a, b) for a, b in zip(true, false)]
 
 
-def as_predicate(name: str, value: Any, numbers: bool = False) -> Tensor:
+def as_predicate(name: str, value: object, numbers: bool = False) -> Tensor:
     """A bool scalar. With `numbers`, a real one is true unless it is zero."""
     x = boundary.as_tensor(name, value)
     if x.ndim or (is_complex(x.dtype) if numbers else x.dtype is not bool_):

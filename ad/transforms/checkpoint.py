@@ -16,7 +16,7 @@ import pullback.tree as tree
 from pullback.core.devices import following
 from pullback.core.eager import is_eager
 from pullback.core.primitive import AnyOp, Params
-from pullback.core.program import Equation, Program, Var
+from pullback.core.program import Atom, Equation, Program, Var
 from pullback.core.staging import is_literal, is_staging
 from pullback.core.state import state
 from pullback.core.tensor import Tensor, Trace
@@ -175,7 +175,7 @@ def _staged(call: Callable[[], Any]) -> Any:
         return returned
 
     program, captured = stage_function(flat, ())
-    passed: dict[Any, Tensor] = dict(zip(program.inputs, captured))  # `scan` does not stack these
+    passed: dict[Atom, Tensor] = dict(zip(program.inputs, captured))  # `scan` does not stack these
     results = checkpoint_op(*captured, program=program)
     ys = [passed.get(atom, y).weakened(x.weak) for atom, y, x in zip(program.outputs, results, returned)]
     return boundary.unflatten(outputs, ys)

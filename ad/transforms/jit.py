@@ -56,10 +56,10 @@ def _vjp(active: Mask, *inputs: Tensor, program: Program) -> tuple[Sequence[Tens
 forward_and_batch_rules(call, call)
 
 
-def _static_arguments(f: Callable[..., Any], numbers: Numbers, names: Names) -> tuple[set[int], set[str]]:
+def _static_arguments(f: Callable[..., Any], argnums: Numbers, argnames: Names) -> tuple[set[int], set[str]]:
     """The static positions and names, each completed from the other as far as the signature allows."""
-    numbers = {numbers} if isinstance(numbers, int) else set(numbers or ())
-    names = {names} if isinstance(names, str) else set(names or ())
+    numbers = {argnums} if isinstance(argnums, int) else set(argnums or ())
+    names = {argnames} if isinstance(argnames, str) else set(argnames or ())
     if numbers or names:
         try:
             parameters = inspect.signature(f).parameters.values()

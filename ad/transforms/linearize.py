@@ -96,7 +96,7 @@ def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> 
     with following(tree.leaves(primals)):
         xs, inputs = boundary.flatten("linearize", primals)
     boundary.warn_if_constant("linearize", xs)
-    outputs = aux = None
+    outputs, aux = inputs, None  # `push` sets them
 
     def push(xs: Sequence[Tensor], ts: Tangents) -> tuple[list[Tensor], Tangents]:
         nonlocal outputs, aux

@@ -11,7 +11,7 @@ import pullback.tree as tree
 from pullback.core.caching import exact_key, memoize
 from pullback.core.devices import Device, common_engine, following, resolve
 from pullback.core.eager import EAGER, is_eager
-from pullback.core.engine import Engine, Executable
+from pullback.core.engine import Data, Engine, Executable
 from pullback.core.locks import cached_property
 from pullback.core.program import Program
 from pullback.core.pytrees import Structure
@@ -31,7 +31,7 @@ def numbers_in(structure: Structure) -> tuple[Hashable, ...]:
     """The dict keys and other labels of a pytree that its structure compares too loosely, as `1 == 1.0`."""
     found: list[Hashable] = []
 
-    def visit(kind: type, labels: Any, children: Any) -> None:
+    def visit(kind: type, labels: object, children: object) -> None:
         found.extend(exact_key(x) for x in tree.leaves(labels) if isinstance(x, int | float | complex))
 
     structure.walk(range(structure.num_leaves), visit)
@@ -54,13 +54,13 @@ class FunctionProgram(Program):
         self.constant_bytes = self.nbytes + sum(x.nbytes for x in self.closure if x.engine is None)
 
 
-def plain_signature(args: Sequence[Any]) -> tuple[tuple[Any, ...] | None, list[Any]]:
+def plain_signature(args: Sequence[object]) -> tuple[tuple[Hashable, ...] | None, list[Data]]:
     """Each argument's spec and engine, and its data, if all are plain tensors and nothing is being staged.
 
     Such calls skip pytrees, which take longer than a small program does.
     """
-    key: list[Any] = []
-    data: list[Any] = []
+    key: list[Hashable] = []
+    data: list[Data] = []
     for x in args:
         if not isinstance(x, Tensor) or x._trace is not EAGER or x.weak or x.engine is None:
             return None, data
@@ -85,11 +85,11 @@ class Prepared:
         self._key = tuple(x for spec in specs for x in (spec, engine)) if flat else None
 
     @cached_property
-    def _held(self) -> list[Any] | None:
+    def _held(self) -> list[Data] | None:
         """The data of the closure, unless that is traced."""
         return None if any(isinstance(x, Tracer) for x in self._closure) else self._inputs(self._closure)
 
-    def _direct(self, data: list[Any]) -> Any:
+    def _direct(self, data: list[Data]) -> Any:
         outputs = self._executable.run(*data)
         if self._is_tensor:
             return Tensor(outputs[0], self._specs[0], self.device)
@@ -121,7 +121,7 @@ class Prepared:
             )
         return tensors
 
-    def _inputs(self, tensors: Iterable[Tensor]) -> list[Any]:
+    def _inputs(self, tensors: Iterable[Tensor]) -> list[Data]:
         return [x.data if x.engine else self.device.upload(x.data) for x in tensors]
 
     def _apply(self, tensors: list[Tensor]) -> Any:

@@ -55,7 +55,7 @@ class Fork(Node):
 
     __slots__ = ("width",)
 
-    def __init__(self, pull: Callable[..., Any], saved: Any, parents: Sequence[Node], width: int) -> None:
+    def __init__(self, pull: NodePull, saved: Any, parents: Sequence[Node], width: int) -> None:
         super().__init__(pull, saved, parents)
         self.width = width
 
@@ -294,7 +294,7 @@ class Tape(boundary.Transform):
         op: AnyOp,
         primals: Sequence[Tensor],
         params: Params,
-        active: Sequence[Any],
+        active: Sequence[bool],
         parents: Sequence[Node],
     ) -> Any:
         assert op.vjp_rule
@@ -312,7 +312,12 @@ class Tape(boundary.Transform):
         return op.pack(self._fork(results, list(map(is_inexact, results)), pullback, pull, parents))
 
     def _fork(
-        self, results: Sequence[Tensor], live: Sequence[bool], pull: Any, saved: Any, parents: Sequence[Node]
+        self,
+        results: Sequence[Tensor],
+        live: Sequence[bool],
+        pull: NodePull,
+        saved: Any,
+        parents: Sequence[Node],
     ) -> tuple[Tensor, ...]:
         fork = Fork(pull, saved, parents, len(results))
         return tuple(

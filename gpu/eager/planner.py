@@ -21,7 +21,7 @@ from pullback.gpu.eager.kernels import (
 )
 from pullback.gpu.eager.masks import Masks
 from pullback.gpu.eager.reductions import FUNCTORS, along_axes
-from pullback.gpu.eager.transposes import product, transposer, untransposed
+from pullback.gpu.eager.transposes import conjugation, product, transposer, under_conjugation, untransposed
 from pullback.gpu.eager.windows import (
     RANK,
     Pending,
@@ -33,7 +33,7 @@ from pullback.gpu.eager.windows import (
     window_of,
 )
 from pullback.gpu.pool import Buffer
-from pullback.ops import views
+from pullback.ops import scalar, views
 from pullback.ops.contract import contract_op
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.gather import gather
@@ -48,12 +48,13 @@ class EagerPlanner:
         self._engine, self._masks = engine, Masks(engine)
         self._movers: dict[tuple[str, int, int], Callable[..., None]] = {}
         self._copier, self._moved = engine.guarded(self._copy), engine.guarded(self._move_tensors)
-        self._transposed = transposer(engine)
+        self._transposed, conjugate = transposer(engine), conjugation(engine)
         self._planners: dict[AnyOp, Callable[[Signature], Apply | None]] = {
             views.reshape: self._reshape,
             views.transpose: self._transpose,
             views.slice_: self._slice,
             contract_op: lambda signature: product(engine, signature),
+            scalar.conj: lambda _: conjugate,  # a small one has a kernel for any size
             gather: self._gather,
             true_positions: self._positions,
         }
@@ -88,7 +89,8 @@ class EagerPlanner:
         strides = tuple([dense[axis] for axis in signature.params["axes"]])
         if is_dense(signature.results[0], strides):
             return self._reshape(signature)
-        return self._window(signature, 0, strides)
+        window = self._window(signature, 0, strides)
+        return window and under_conjugation(window)
 
     def _slice(self, signature: Signature) -> Apply | None:
         (x,), params = signature.operands, signature.params

@@ -19,9 +19,10 @@ def closure_convert(fun: Callable[..., Any], *example_args: Any) -> tuple[Callab
     `fun` is staged once, so `args` must have the structure, shapes and dtypes of `example_args`. This lets
     a custom rule give derivatives in whatever a function that it is handed closes over.
     """
-    name, outputs = "closure_convert", None
+    name = "closure_convert"
     with following(tree.leaves(example_args)):
         examples, inputs = boundary.flatten(name, example_args)
+        outputs = inputs  # until `flat` sets it
 
         def flat(*xs: Tensor) -> list[Tensor]:
             nonlocal outputs

@@ -17,6 +17,7 @@ from pullback.cpu.packed import Dot, add_slices, exchanged, joined, signed
 from pullback.ops.gates import Kind, Stage, Tile
 from pullback.ops.gemm import Axis, extent, offsets
 
+_USUAL_SIDES = {2, 4}  # which always get code, so that one kernel serves a whole circuit of qubits
 _HEAD = 7  # arguments ahead of those of the stages
 
 
@@ -155,7 +156,7 @@ def routine(
     abreast = vector_lanes(real) * real.itemsize // dtype.itemsize
     cycles = state.nbytes * sum(stage.size for stage in stages) / 32
     share = -(-tiles // (task_count(cycles) * abreast)) * abreast
-    sizes = tuple(sorted({stage.size for stage in stages if stage.wires}))
+    sizes = tuple(sorted({stage.size for stage in stages if stage.wires} | _USUAL_SIDES))
     rooms = [(stage.kind is Kind.OVERLAP) * stage.size**2 * dtype.itemsize * tiles for stage in stages]
 
     def emit(code: Assembler, x: Address, *others: Address) -> None:

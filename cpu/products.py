@@ -20,6 +20,7 @@ from pullback.ops.contract import multiplied_and_summed
 from pullback.ops.gemm import ADJOINT, PLAIN, Arrangement, Conj, Gemm, Labels, arrange, extent, strided_axes
 
 _CALL = 200  # cycles
+_GAIN = 2000  # cycles that the tiled kernel must save, for the time that it takes to compile
 _LEAST = 64  # multiply-adds that make a call worthwhile
 _VECTOR_COST = 16  # of a multiply-add that waits for memory
 
@@ -117,8 +118,10 @@ def contract(a: Spec, b: Spec, *, labels: Labels, conj: Conj) -> Routine | None:
         gemm = arrangement.gemm
         small = gemm.m * gemm.n * gemm.k < _LEAST and extent(gemm.loops) > 16
         if not small and gemm.k > 1 and gemm.m * gemm.n > 1:
-            own = tiling(strided_axes(labels, sizes), a.dtype, conj)
-            if min(gemm.m, gemm.n) > 1 and own.fits and own.cycles() < library_cycles(arrangement, a.dtype):
-                return own.routine()
+            cycles = library_cycles(arrangement, a.dtype) - _GAIN
+            if cycles > 0 and min(gemm.m, gemm.n) > 1:
+                own = tiling(strided_axes(labels, sizes), a.dtype, conj)
+                if own.fits and own.cycles() < cycles:
+                    return own.routine()
             return _rearranging(arrangement, a.dtype) if gemm.fits_32_bits else None
     return decomposed(multiplied_and_summed, a, b, labels=labels, conj=conj)

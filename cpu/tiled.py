@@ -31,7 +31,6 @@ _STRIP = 16  # terms that are copied side by side, whose lines are then read to 
 _MAX_TABLE = 1 << 18  # entries
 _LINE = 64  # bytes
 _CACHE_BYTES, _FETCHED = 1 << 22, 4  # a larger tensor comes in short runs, at so many bytes a cycle
-_START = 1000  # cycles
 
 
 class _Sizes(NamedTuple):
@@ -136,7 +135,7 @@ class Tiling:
         )
         item = real_of(self.dtype).itemsize
         fetching = sum(count * size * item for count, size in passes if size * item > _CACHE_BYTES) / _FETCHED
-        return extent(self.batch) * (products + stores + copying + fetching + 60 * blocks) + _START
+        return extent(self.batch) * (products + stores + copying + fetching + 60 * blocks)
 
     def routine(self) -> Routine:
         count, sizes = extent(self.batch), self.sizes

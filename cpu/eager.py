@@ -15,8 +15,8 @@ from pullback.core.primitive import AnyOp, Rule
 from pullback.core.registry import registry
 from pullback.core.spec import Shape, Spec, broadcast_shapes, picker, spec_of
 from pullback.core.tensor import Tensor
+from pullback.cpu.hot import LARGE, compiled_when_hot
 from pullback.cpu.interpreter import QUIET, checked, out_of_memory
-from pullback.cpu.outer import LARGE, compiled_when_hot
 from pullback.ops import core, views
 from pullback.ops.contract import contract_op
 from pullback.ops.elementwise import Elementwise
@@ -44,7 +44,7 @@ def eager_plan(engine: Engine, signature: Signature) -> Apply | None:
     apply = applying(cell.plan(*operands, **params), op, results[0], engine)
     return (
         apply
-        if results[0].size < LARGE
+        if max([x.size for x in operands + results]) < LARGE
         else compiled_when_hot(apply, engine, op, operands, results[0], params)
     )
 
@@ -66,7 +66,8 @@ def any_size(engine: Engine, signature: Signature) -> Resize | None:
         if not (spec.size and specs[0].size):
             return None
         apply = applying(run or plan(*specs, **params), op, spec, engine)
-        return apply if spec.size < LARGE else compiled_when_hot(apply, engine, op, specs, spec, params)
+        small = spec.size < LARGE and specs[0].size < LARGE
+        return apply if small else compiled_when_hot(apply, engine, op, specs, spec, params)
 
     return resize
 

@@ -17,7 +17,19 @@ from pullback.cpu.threads import thread_count
 from pullback.cpu.tiled import tiling
 from pullback.ops import views
 from pullback.ops.contract import multiplied_and_summed
-from pullback.ops.gemm import ADJOINT, PLAIN, Arrangement, Conj, Gemm, Labels, arrange, extent, strided_axes
+from pullback.ops.gemm import (
+    ADJOINT,
+    PLAIN,
+    Arrangement,
+    Axis,
+    Conj,
+    Gemm,
+    Labels,
+    arrange,
+    extent,
+    is_few_long_sums,
+    strided_axes,
+)
 
 _CALL = 200  # cycles
 _GAIN = 2000  # cycles that the tiled kernel must save, for the time that it takes to compile
@@ -52,6 +64,8 @@ def _gemm(code: Assembler, gemm: Gemm, dtype: DType, x: Stepping, y: Stepping, c
 
 
 def _calls(gemm: Gemm, dtype: DType) -> Routine:
+    if is_few_long_sums(gemm.m, gemm.n, gemm.k) and gemm.ops[0] != PLAIN == gemm.ops[1] and not gemm.loops:
+        gemm = gemm._replace(n=1, loops=(Axis(gemm.n, (0, *gemm.leading[1:])),))
     (m, n, k), (op_x, op_y), (ldx, ldy, ldc) = (gemm.m, gemm.n, gemm.k), gemm.ops, gemm.leading
     (count, steps), *_ = gemm.loops or [(1, (0, 0, 0))]
     # GEMM copies its operands into panels, which for a product with a vector takes as long as the product.

@@ -18,6 +18,7 @@ Sizes = Mapping[int, int]
 
 PLAIN, TRANSPOSED, ADJOINT = range(3)  # cuBLAS's codes, and SciPy's
 _WIDE = 64  # rows or columns enough for a GEMM to run at speed, if the others are left to a loop
+_FEW, _LONG = 4, 4096  # a GEMM pads so few rows and columns to a whole tile, and copies all those terms
 _RESULT = 2
 _ALIGNMENT = 256  # bytes, which every BLAS is content with
 
@@ -90,6 +91,11 @@ class Gemm(NamedTuple):
     def fits_32_bits(self) -> bool:
         """Whether BLAS's integers hold its sizes."""
         return max(self.m, self.n, self.k, *self.leading, extent(self.loops)) < 1 << 31
+
+
+def is_few_long_sums(m: int, n: int, k: int) -> bool:
+    """Whether a CPU's BLAS does better column by column, if each sum runs along memory in both operands."""
+    return max(m, n) <= _FEW and k >= _LONG
 
 
 def as_gemm(labels: Labels, sizes: Sizes, conj: Conj = (False, False)) -> Gemm | None:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
+from pullback.testing import normal
 
 
 @pytest.mark.parametrize(
@@ -26,3 +27,12 @@ def test_long_stacks_of_tiny_matrices(m, k, n):
     rng = np.random.default_rng(0)
     a, b = rng.standard_normal((40, 30, m, k)) + 1j, rng.standard_normal((40, 30, k, n)) - 2j
     np.testing.assert_allclose(pb.asarray(a) @ pb.asarray(b), a @ b, atol=1e-13)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_a_few_long_sums(dtype):
+    rng = np.random.default_rng(0)
+    a, b = (normal(rows, 300_000)(rng, np.dtype(dtype)) for rows in (3, 2))
+    for f in (lambda a, b: a @ b.conj().T, lambda a, b: a.conj() @ b.T):
+        for run in f, pb.jit(f):
+            np.testing.assert_allclose(run(pb.asarray(a), pb.asarray(b)), f(a, b), atol=1e-9)

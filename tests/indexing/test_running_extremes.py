@@ -90,4 +90,5 @@ def test_the_first_extreme_in_one_reduction(dtype, device):
     x = rng.choice(values, (3, 200)).astype(dtype)
     x = np.repeat(x, 100, axis=0)
     for search, want in (first_largest, x.argmax(0)), (first_smallest, x.argmin(0)):
-        np.testing.assert_array_equal(search(pb.asarray(x, device=device), axis=0).to_device("cpu"), want)
+        with pb.default_device(device):
+            np.testing.assert_array_equal(search(pb.asarray(x), axis=0).to_device("cpu"), want)

@@ -1,4 +1,4 @@
-"""Eager calls of a function of several ops, as one program. Where each op is a launch, that saves most."""
+"""Eager calls of a function of several ops, as one program. That saves launches, and passes over memory."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # The call from which a signature has a program. Large operands wait for just a sign that it will recur.
 _HOT_CALLS, _HOT_LARGE_CALLS = 8, 2
+_HOT_CHEAP_CALLS = 32  # where ops need no launch, so that a program takes longer to repay its making
 _LARGE = 1 << 20  # elements
 _MAX_ITEMS = 64  # of a list or tuple; a longer one is data
 _EXACT = frozenset([int, str, NoneType, EllipsisType])  # none equals a value of another type in a key
@@ -37,7 +38,7 @@ def _key(value: Any, tensors: list[Tensor]) -> object:
     if kind in _EXACT:
         return value
     if isinstance(value, Tensor):
-        if value.engine is None or value.engine.plans_cheaply or value.weak or value.form:
+        if value.engine is None or value.weak or value.form:
             raise _Unfit
         tensors.append(value)
         return value.spec, value.engine
@@ -102,7 +103,8 @@ def _learn(
     calls = _signatures.get(key, 0)
     if not isinstance(calls, int):
         return calls
-    if calls + 1 < (_HOT_LARGE_CALLS if max([x.size for x in tensors]) >= _LARGE else _HOT_CALLS):
+    hot = _HOT_CHEAP_CALLS if tensors[0].device.plans_cheaply else _HOT_CALLS
+    if calls + 1 < (_HOT_LARGE_CALLS if max([x.size for x in tensors]) >= _LARGE else hot):
         _signatures.put(key, calls + 1)
         return None
     try:
@@ -114,10 +116,11 @@ def _learn(
     return fused
 
 
-def fusing(*, derivatives: bool = False) -> Callable[[F], F]:
-    """Decorate a pure function of tensors and static options. On CUDA, an eager call that recurs is fused.
+def fusing(*, derivatives: bool = False, on_cpu: bool = True) -> Callable[[F], F]:
+    """Decorate a pure function of tensors and static options. An eager call that recurs is fused.
 
     With `derivatives`, so is a call under an eager transform, which then sees the function as if in `jit`.
+    Turn `on_cpu` off for a function that gains only by fewer launches.
     """
 
     def decorate(function: F) -> F:
@@ -125,8 +128,9 @@ def fusing(*, derivatives: bool = False) -> Callable[[F], F]:
         def fused_when_hot(*args: Any, **kwargs: Any) -> Any:
             first: Any = args[0] if args else None
             first = first[0] if type(first) in (list, tuple) and first else first
-            engine = first.engine if isinstance(first, Tensor) else None
-            if not engine or engine.plans_cheaply or state.trace is not EAGER or state.debug:
+            engine = isinstance(first, Tensor) and first.engine and first.device
+            gains = engine and (on_cpu or not engine.plans_cheaply)
+            if not gains or state.trace is not EAGER or state.debug:
                 return function(*args, **kwargs)
             tensors: list[Tensor] = []
             try:

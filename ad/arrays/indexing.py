@@ -65,7 +65,7 @@ def _has_tensor(index: Any) -> bool:
     )
 
 
-@fusing()
+@fusing(on_cpu=False)
 def _indexed(x: Tensor, index: Any) -> Tensor:
     return _read(Selection("indexing", x, index))
 
@@ -208,7 +208,7 @@ def _updated(
         return part if done else update_slice(x, part, **selection.window)
 
 
-_updated_by_tensors = fusing()(_updated)
+_updated_by_tensors = fusing(on_cpu=False)(_updated)
 
 
 def in_dtype_of(name: str, x: Tensor, values: ArrayLike, *, truncating: bool) -> Tensor:
@@ -285,7 +285,7 @@ def flat_or_along(name: str, x: ArrayLike, axis: int | None) -> tuple[Tensor, in
     return (views.reshaped(x, (x.size,)), 0) if axis is None else (x, as_axis(name, axis, x.ndim))
 
 
-@fusing()
+@fusing(on_cpu=False)
 def take(
     x: ArrayLike,
     /,
@@ -317,7 +317,7 @@ def take(
         return _read(Selection("take", x, along, "fill" if fills else None), fill_value)
 
 
-@fusing()
+@fusing(on_cpu=False)
 def take_along_axis(
     x: ArrayLike,
     /,

@@ -54,7 +54,7 @@ def concat(arrays: Iterable[ArrayLike], /, axis: int | None = 0, *, dtype: DType
 concatenate = concat
 
 
-@fusing()
+@fusing(on_cpu=False)
 def stack(arrays: Iterable[ArrayLike], /, axis: int = 0, *, dtype: DTypeLike = None) -> Tensor:
     """Join tensors of one shape along a new axis."""
     xs = _parts("stack", arrays, dtype)

@@ -73,7 +73,7 @@ def known(x: Tensor, use: str) -> Tensor:
         ) from None
 
 
-@fusing()
+@fusing(on_cpu=False)
 def _count(mask: Tensor) -> Tensor:
     return reduce_sum(convert(mask, dt.int64), axes=(0,), keepdims=False)
 

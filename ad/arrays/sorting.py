@@ -38,7 +38,7 @@ def _order(x: Tensor, axis: int) -> Tensor:
     return order
 
 
-@fusing()
+@fusing(on_cpu=False)
 def argsort(
     x: ArrayLike,
     /,
@@ -57,7 +57,7 @@ def argsort(
     return _order(x, axis)
 
 
-@fusing()
+@fusing(on_cpu=False)
 def sort(
     x: ArrayLike,
     /,

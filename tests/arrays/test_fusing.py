@@ -1,4 +1,4 @@
-"""Eager calls that recur become one program on CUDA, and give what they gave before."""
+"""Eager calls that recur become one program, and give what they gave before."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 import pullback as pb
 from pullback.extend import fusing, is_staging
 
-CALLS = 12
+CALLS = 36
 
 
 def test_a_hot_function_is_traced_once_for_each_option(device):
@@ -24,8 +24,8 @@ def test_a_hot_function_is_traced_once_for_each_option(device):
         with np.errstate(divide="ignore"):
             want = np.array([1, 2]) * by + [1, 2], 1 / (np.array([3, 4]) * by)
         assert [(a.dtype, a.tolist()) for a in got] == [(a.dtype, a.tolist()) for a in want]
-    assert sum(traced) == (0 if device == "cpu" else 5)
-    assert (len(traced) == 5 * CALLS) == (device == "cpu")
+    assert sum(traced) == 5
+    assert len(traced) < 5 * CALLS
 
 
 def test_a_function_that_reads_values_stays_as_it_is(device):

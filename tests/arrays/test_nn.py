@@ -135,7 +135,8 @@ def test_function(case, dtype, device):
 
 def test_the_family_is_compositions_and_all_tested():
     family = pb.extend.registry.families["nn"]
-    assert {op.name for op in family.ops} == {"nn.slide", "nn.overlap"}  # of `conv`, which has its own tests
+    # These are the ops of `conv`, which has its own tests.
+    assert {op.name for op in family.ops} == {"nn.slide", "nn.overlap", "nn.interleave"}
     assert {name for name, _ in family.composites} - {"conv"} <= ops_in(CASES)
 
 

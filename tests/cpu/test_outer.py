@@ -16,7 +16,7 @@ from pullback.testing import normal
     ],
 )
 def test_an_outer_product_keeps_its_bits_once_it_is_hot(f, monkeypatch):
-    monkeypatch.setattr("pullback.cpu.outer._HOT", 1)
+    monkeypatch.setattr("pullback.cpu.hot._HOT", 1)
     a, b = np.random.default_rng(0).standard_normal((150, 130)), np.array([[3.0, np.inf], [np.nan, -0.1]])
     for _ in range(3):
         np.testing.assert_array_equal(f(pb, pb.asarray(a), pb.asarray(b)), f(np, a, b))

@@ -17,9 +17,9 @@ from pullback.sparse.linalg.vectors import eps, length, real_dot
 
 Watch = Callable[[Tensor, Tensor], None]
 
-# On a GPU the turn of a loop takes as long as a pass over millions of entries, so steps share one. The last
-# turn may then have idle steps, which only a large system's many others make up for.
-_STEPS_A_TURN, _LARGE = 2, 1 << 14
+# On a GPU the turn of a loop takes as long as a pass over a million entries, so steps share one. That costs
+# compiling and a few idle steps: worth it for a large system, a short operator and no preconditioner.
+_STEPS_A_TURN, _LARGE, _SHORT = 4, 1 << 14, 100
 
 
 def unwatched(x: Tensor, size: Tensor) -> None:
@@ -76,7 +76,9 @@ def cg(
         return (s.steps < max_steps) & (s.square > goal) & (s.curvature > 0) & (s.weight > 0)
 
     start = _Cg(pb.asarray(0), pb.zeros_like(b), b, *preconditioned(b), pb.ones_like(target))
-    end = pb.while_loop(goes_on, turn if watch is unwatched and b.size >= _LARGE else step, start)
+    shares = watch is unwatched and not precondition and b.size >= _LARGE
+    shares = shares and len(pb.make_program(apply, b).equations) <= _SHORT
+    end = pb.while_loop(goes_on, turn if shares else step, start)
     return Pass(end.x, end.steps, (end.curvature <= 0) | ((end.weight <= 0) & (end.square > goal)))
 
 

@@ -109,7 +109,7 @@ def test_a_start_and_a_loose_tolerance_leave_the_derivative_alone():
         assert_close(pb.grad(lambda b, o=options: 1e-20 * pb.sum(cg(matrix, b, **o)[0]))(b), expected, 1e-5)
 
 
-@pytest.mark.parametrize("levels", [1, 2, 3])
+@pytest.mark.parametrize("levels", [1, 5])
 def test_cg_on_a_large_system_stops_within_a_turn(levels, device):
     """It needs a step for each level, and takes several in a turn."""
     diagonal, b = 1.0 + pb.arange(1 << 14) % levels, pb.ones(1 << 14)

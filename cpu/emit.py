@@ -34,6 +34,7 @@ from pullback.core.dtypes import (
 from pullback.cpu import functions
 from pullback.cpu.assembler import ERROR, WARNING
 from pullback.cpu.ir import Builder, Pointer, Value, Variable
+from pullback.cpu.lanes import Spread, gather, scatter
 from pullback.cpu.machine import processor
 from pullback.cpu.nest import STRIDED, Extents, Nest, is_costly
 from pullback.cpu.quick import quick_form
@@ -118,27 +119,6 @@ def _identity(b: Builder, reducer: Reduction | None, dtype: DType) -> Value:
     if is_bool(dtype):
         return b.value(reducer is reduce_min, dtype)
     return b.value(np.inf if reducer is reduce_min else -np.inf, dtype)
-
-
-def _by_lanes(live: Value | None) -> bool:
-    """LLVM splits a gather there anyway, and then takes each address out of a vector."""
-    return live is None and not processor().masks
-
-
-def gather(first: Pointer, stride: Value, lanes: int, live: Value | None) -> Value:
-    if _by_lanes(live):
-        return first.builder.joined([first[stride * lane] for lane in range(lanes)])
-    return first.load(lanes, live, first.builder.vector(range(lanes), int64) * stride)
-
-
-def scatter(first: Pointer, stride: Value | None, x: Value, live: Value | None) -> None:
-    if stride is None:
-        first.store(x)
-    elif _by_lanes(live):
-        for lane in range(x.lanes):
-            first[stride * lane] = x.shuffle([lane])
-    else:
-        first.store(x, live, first.builder.vector(range(x.lanes), int64) * stride)
 
 
 class _Point(NamedTuple):
@@ -235,8 +215,8 @@ class _Kernel:
                 safe &= inside | (misses & (length <= size))
         return offsets, safe
 
-    def _place(self, access: int, at: _Point) -> tuple[Pointer, int, Value | None]:
-        """The first element, the number of parts in an element, and the stride unless the lanes are dense."""
+    def _place(self, access: int, at: _Point) -> tuple[Pointer, int, Spread | None]:
+        """The first element, the number of parts in an element, and where the lanes are unless dense."""
         buffer, pattern, _ = self.nest.accesses[access]
         parts = 1 + is_complex(self.region.buffers[buffer])
         pointer = (
@@ -249,6 +229,8 @@ class _Kernel:
             return pointer, parts, None
         if step == -1 and at.live is None:
             return pointer + (1 - at.lanes) * parts, parts, None
+        if self.nest.tiles:
+            return pointer, parts, [parts * offset for offset in self.nest.tiles[pattern]]
         return pointer, parts, self.b.value(self.strides[pattern]) * parts
 
     def _lanes(self, access: int, at: _Point) -> range:
@@ -259,6 +241,8 @@ class _Kernel:
         """Each lane's position, or the one that they share."""
         pattern = self.nest.accesses[access].pattern
         first: Value = self.offsets[access] + at.positions[pattern]
+        if self.nest.tiles:
+            return first + self.b.vector(self.nest.tiles[pattern], int64)
         moves = at.lanes > 1 and self.nest.steps[pattern]
         return first + self.b.vector(range(at.lanes), int64) * self.strides[pattern] if moves else first
 
@@ -280,20 +264,20 @@ class _Kernel:
         return value.value
 
     def load(self, access: int, part: int, at: _Point) -> Value:
-        pointer, parts, stride = self._place(access, at)
+        pointer, parts, spread = self._place(access, at)
         if at.lanes == 1 or not self.nest.steps[self.nest.accesses[access].pattern]:
             return pointer[part]
-        if stride is not None:
-            return gather(pointer + part, stride, at.lanes, at.live)
+        if spread is not None:
+            return gather(pointer + part, spread, at.lanes, at.live)
         both = pointer.load(parts * at.lanes, None if at.live is None else parts * at.live)
         return both.shuffle(parts * lane + part for lane in self._lanes(access, at))
 
     def store(self, access: int, values: Sequence[Value], at: _Point) -> None:
-        pointer, parts, stride = self._place(access, at)
+        pointer, parts, spread = self._place(access, at)
         values = [value.astype(pointer.dtype).spread(at.lanes) for value in values]
-        if at.lanes == 1 or stride is not None:
+        if at.lanes == 1 or spread is not None:
             for part, value in enumerate(values):
-                scatter(pointer + part, stride, value, at.live)
+                scatter(pointer + part, spread, value, at.live)
         else:
             mixed = (lane + part * at.lanes for lane in self._lanes(access, at) for part in range(parts))
             pointer.store(values[0].shuffle(mixed, values[-1]), None if at.live is None else parts * at.live)

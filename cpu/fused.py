@@ -11,7 +11,7 @@ import numpy as np
 from pullback.compiler.region import Access, Region, Space
 from pullback.core.dtypes import Array, int64
 from pullback.core.spec import Spec, dense_strides
-from pullback.cpu.assembler import Address, Assembler, Routine, aligned
+from pullback.cpu.assembler import Address, Argument, Assembler, Routine, aligned
 from pullback.cpu.emit import partial_results, row_passes, write_combining, write_kernel
 from pullback.cpu.interpreter import Step
 from pullback.cpu.nest import NEAR, Loops, plan_loops
@@ -58,7 +58,7 @@ def _kernel(region: Region, space: Space, loops: Loops, sizes: Sequence[int]) ->
 
     def emit(code: Assembler, *addresses: Address) -> None:
         *buffers, scratch = addresses
-        given = Address(1), scratch, part, scratch + sets * part, row, *buffers
+        given: tuple[Argument, ...] = Address(1), scratch, part, scratch + sets * part, row, *buffers
         table, failures = code.constant(_table(loops, space, sizes)), map(code.failure, space.failures)
         code.launch(write_kernel, (region, nest), tasks, table, *given, *failures)
         if sets:
@@ -114,6 +114,8 @@ def routine(*operands: Spec, region: Region, space: Space, results: Sequence[Spe
     if transpose := _as_transpose(region, space):
         return transpose
     loops, sizes = plan_loops(region, space), [x.size for x in (*operands, *results)]
+    if loops.vector is None:
+        return _kernel(region, space, loops, sizes)
     space, stagings, nbytes = _staged(region, space, len(operands), loops.vector)
     if not stagings:
         return _kernel(region, space, loops, sizes)

@@ -44,8 +44,10 @@ _SERIES = {
 _SERIES |= {a + name + h for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")}
 _MAX_OUTER_BLOCKS = 256  # that keep partial sums of the columns
 _FEW_ROWS = 32
+_MAX_TILED = 16  # lanes of a vector that spans tiny dimensions, as those of spins are
 _LOOP = 8  # cycles to start a loop, and as many for a last vector where masks are slow
 _LONG = 1 << 18  # points over all runs, from which a faster kernel pays for its longer compilation
+_MANY = 1 << 12  # points, from which a kernel for their shape alone does
 _TILE = 64  # elements of the vector dimension: a block is a multiple of it, and a transposed block just one
 
 _runs = ContextVar("runs", default=1)
@@ -72,6 +74,9 @@ class Nest(NamedTuple):
     whole: bool  # whether every vector is full
     short: bool  # whether a block has so few rows that its sums of columns may stay in single precision
     prefetches: bool
+    tiles: tuple[
+        Shape, ...
+    ]  # if one vector spans several tiny dimensions, each pattern's offset in each lane
 
 
 class Extents(NamedTuple):
@@ -95,7 +100,7 @@ class Loops(NamedTuple):
     nest: Nest
     extents: Extents
     table: list[int]
-    vector: int  # which of the space's dimensions fills the vectors, counting rows first
+    vector: int | None  # which of the space's dimensions fills the vectors, counting rows first
 
 
 def is_costly(node: Node) -> bool:
@@ -156,6 +161,17 @@ def _arranged(
     return (True, rows[:-1], rows[-1], columns) if across else (False, rows, columns[-1], columns[:-1])
 
 
+def _tiled(dimensions: list[Dimension]) -> tuple[list[Dimension], Dimension, tuple[Shape, ...]]:
+    """The other dimensions, the one that stands for the innermost few, and the patterns' offsets in that."""
+    rest, tiles = sorted(dimensions, key=lambda d: -abs(d.strides[-1])), [(0,)] * len(dimensions[0].strides)
+    while rest and len(tiles[0]) * rest[-1].size <= _MAX_TILED:
+        size, strides = rest.pop()
+        tiles = [tuple(i * s + at for i in range(size) for at in tile) for s, tile in zip(strides, tiles)]
+    dense = tuple(range(len(tiles[0])))
+    steps = tuple(1 if tile == dense else STRIDED if any(tile) else 0 for tile in tiles)
+    return rest, Dimension(len(dense), steps), tuple(tiles)
+
+
 def _runs_down(
     region: Region, rows: list[Dimension], columns: list[Dimension], lanes: int, work: float
 ) -> bool:
@@ -182,11 +198,17 @@ def plan_loops(region: Region, space: Space, *, may_run_down: bool = True) -> Lo
         across, outer, vector, inner = False, columns, rows[-1], rows[:-1]
     else:
         across, outer, vector, inner = _arranged(region, rows, columns, lanes, work)
-    position = next(i for i, dimension in enumerate(rows + columns) if dimension is vector)
+    position: int | None = next(i for i, dimension in enumerate(rows + columns) if dimension is vector)
     points = math.prod(space.rows + space.columns)
     long = points * _runs.get() >= _LONG
     if long and (vector.size >= 16 * lanes or vector.size % (2 * lanes) == 0) and _is_a_chain(region.nodes):
         lanes *= 2
+    tiles: tuple[Shape, ...] = ()
+    plain = all(sink.kind == "store" for sink in region.sinks) and not any(a.strays for a in accesses)
+    plain &= not any(node.kind in ("reduce", "guard") for node in region.nodes)
+    if plain and points >= _MANY and max(space.rows + space.columns) ** 2 <= _MAX_TILED:
+        (outer, vector, tiles), position = _tiled(rows + columns), None
+        lanes = vector.size
 
     steps = tuple(stride if abs(stride) <= 1 else STRIDED for stride in vector.strides)
     within = inner if across else [*inner, vector]
@@ -211,10 +233,12 @@ def plan_loops(region: Region, space: Space, *, may_run_down: bool = True) -> Lo
     blocks = -(-length // block)
     outer_block = -(-count // min(most, -(-tasks // blocks)))
     # Small kernels do without these two, so that one serves all their sizes.
-    whole = long and length % lanes == 0
+    whole = (long or bool(tiles)) and length % lanes == 0
     short = points >= _LONG and by_column and not down and outer_block <= _FEW_ROWS
     ranks = min(len(outer), 2), min(len(inner), 2)
-    nest = Nest(lanes, across, down, ranks, accesses, steps, per_row, whole, short, whole and points >= _LONG)
+    nest = Nest(
+        lanes, across, down, ranks, accesses, steps, per_row, whole, short, whole and points >= _LONG, tiles
+    )
     extents = Extents(
         count,
         outer_block,

@@ -55,7 +55,7 @@ def _arrays(given: Pointer, variant: _Variant) -> tuple[Sequence[Pointer], Point
     return operands, out
 
 
-def _write_lines(b: Builder, given: Pointer, task: Value, _: Value, variant: _Variant) -> None:
+def _write_lines(b: Builder, given: Pointer, task: Value, thread: Value, variant: _Variant) -> None:
     """Lines that lie apart, with their totals in registers. Past the last line, they repeat it."""
     lines, per_task, size, after, first, step = (given[i] for i in range(6))
     (operands, out), wide = _arrays(given, variant), real_of(widened(variant.dtype))

@@ -5,16 +5,20 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
+from typing import NamedTuple
 
-from pullback.core.dtypes import DType, int64, is_bool
+from pullback.core.dtypes import DType, int64, is_bool, is_complex
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.cpu import functions
-from pullback.cpu.assembler import Address, Assembler, Routine
+from pullback.cpu.assembler import Address, Assembler, Routine, task_count
 from pullback.cpu.ir import Builder, Pointer, Value
+from pullback.cpu.machine import vector_lanes
 from pullback.cpu.numbers import elements, times
 from pullback.cpu.segment import decomposed, traced
+from pullback.cpu.threads import thread_count
 from pullback.ops import gather, views
 from pullback.ops.cumulative import widened
 from pullback.ops.gather import Scatter
@@ -26,26 +30,57 @@ _MERGES: dict[Scatter, Callable[[Value, Value], Value]] = {
     gather.scatter_min: functions.minimum,
     gather.scatter_max: functions.maximum,
 }
+_REAL_MERGES = _MERGES | {gather.scatter_multiply: operator.mul}
+_WIDE = 32  # elements of a row, beside which it costs little that each task reads every index
 _LOGICAL = {gather.scatter_add: gather.scatter_max, gather.scatter_multiply: gather.scatter_min}
 
 
-def _write(b: Builder, given: Pointer, _: Value, __: Value, dtype: DType, op: Scatter, widens: bool) -> None:
-    index, updates, out = given[0].pointer(int64), elements(given[1], dtype), elements(given[2], dtype)
-    before, count, after, size, *steps = (given[i] for i in range(4, 11))
+class _Variant(NamedTuple):
+    """What a kernel's code depends on."""
 
-    def each_update() -> Iterator[tuple[Value, Value]]:
-        with b.loop(0, before) as i, b.loop(0, count) as j, b.loop(0, after) as k:
-            chosen = index[i * steps[0] + j * steps[1] + k * steps[2]].intrinsic("smin", size - 1)
-            yield (i * size + chosen.intrinsic("smax", 0)) * after + k, updates[(i * count + j) * after + k]
+    dtype: DType
+    op: Scatter
+    widens: bool
+    lanes: int  # the neighbouring updates that share an index and a vector; 0 if none has a neighbour
+
+
+def _write(b: Builder, given: Pointer, task: Value, _: Value, variant: _Variant) -> None:
+    """Each task makes the updates that fall into its own rows, so all keep their order."""
+    dtype, op, widens, lanes = variant
+    index, updates, out = given[0].pointer(int64), elements(given[1], dtype), elements(given[2], dtype)
+    before, count, after, size, rows, *steps = (given[i] for i in range(4, 12))
+    after, merge = after if lanes else b.value(1), _MERGES[op] if is_complex(dtype) else _REAL_MERGES[op]
+
+    def each_update() -> Iterator[tuple[Value, Value, int]]:
+        """The place, the update's own, and the numbers at each."""
+        with b.loop(0, before) as i, b.loop(0, count) as j:
+
+            def place(k: Value | int) -> Value:
+                chosen = index[i * steps[0] + j * steps[1] + k * steps[2]].intrinsic("smin", size - 1)
+                return i * size + chosen.intrinsic("smax", 0)
+
+            source = (i * count + j) * after
+            if lanes <= 1:
+                with b.loop(0, after, once=True) if lanes else nullcontext(0) as k:
+                    yield place(k) * after + k, source + k, out.lanes
+                return
+            row, whole = place(0), after & -lanes
+            with b.when(row // rows == task):
+                with b.loop(0, whole, lanes, once=True) as k:
+                    yield row * after + k, source + k, lanes
+                with b.loop(whole, after) as k:
+                    yield row * after + k, source + k, 1
 
     # Sums that would drift run in scratch memory, of which only the places that are named are touched.
     totals = elements(given[3], widened(dtype)) if widens else out
-    for place, _ in each_update() if widens else ():
-        totals[place] = out[place].astype(totals.dtype)
-    for place, update in each_update():
-        totals[place] = _MERGES[op](totals[place], update.astype(totals.dtype))
-    for place, _ in each_update() if widens else ():
-        out[place] = totals[place].astype(out.dtype)
+    for place, _source, n in each_update() if widens else ():
+        (totals + place).store((out + place).load(n).astype(totals.dtype))
+    for place, source, n in each_update():
+        (totals + place).store(
+            merge((totals + place).load(n), (updates + source).load(n).astype(totals.dtype))
+        )
+    for place, _source, n in each_update() if widens else ():
+        (out + place).store((totals + place).load(n).astype(out.dtype))
 
 
 def scatter(op: Scatter, index: Spec, x: Spec, updates: Spec, *, axis: int, unique: bool) -> Routine | None:
@@ -64,11 +99,17 @@ def scatter(op: Scatter, index: Spec, x: Spec, updates: Spec, *, axis: int, uniq
         return traced(with_full_index, index, x, updates)
 
     count, merge = index.shape[axis], _LOGICAL.get(op, op) if is_bool(x.dtype) else op
-    sizes = before, count, after, x.shape[axis]
+    lanes = int(after > 1)
+    if spans[1] == 1 and not is_complex(x.dtype) and after >= (width := vector_lanes(x.dtype)):
+        lanes = width
+    tasks = min(thread_count(), task_count(updates.size / 2)) if lanes > 1 and after >= _WIDE else 1
+    sizes = before, count, after, x.shape[axis], -(-before * x.shape[axis] // tasks)
     steps = count * spans[1] * (spans[0] > 1), spans[1], int(spans[1] > 1)
 
     def emit(code: Assembler, i: Address, old: Address, new: Address, out: Address, scratch: Address) -> None:
         code.copy(out, old, x.nbytes)
-        code.launch(_write, (x.dtype, merge, widens), 1, i, new, out, scratch, *sizes, *steps)
+        code.launch(
+            _write, (_Variant(x.dtype, merge, widens, lanes),), tasks, i, new, out, scratch, *sizes, *steps
+        )
 
     return Routine(f"kernel {op.name}", emit, widens * x.with_dtype(widened(x.dtype)).nbytes, overwrites=1)

@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 from pullback.extend import DType, native
 
-Builder, Pointer, Value = native.Builder, native.Pointer, native.Value
+Builder = native.Builder
+Pointer = native.Pointer
+Value = native.Value
 
 WRITTEN_OUT = (8, 4, 2, 3, 5, 7)  # the radices whose butterflies have no loop
 MAX_RADIX = 100  # past this, Bluestein's method takes fewer operations

@@ -74,6 +74,29 @@ def test_running_totals_along_any_axis(dtype):
         assert_close(pb.jit(totals)(x), totals(x))
 
 
+@pytest.mark.parametrize("dtype", ["float64", "int64"])
+def test_argsort_of_keys_that_differ_in_their_last_bits(dtype):
+    steps = np.random.default_rng(0).integers(-40, 40, 5000)
+    x, info = (1 + steps * 2.0**-52, np.finfo(dtype)) if dtype == "float64" else (steps, np.iinfo(dtype))
+    x[[7, 70]] = info.max, info.min
+    np.testing.assert_array_equal(pb.jit(pb.argsort)(x), np.argsort(x, kind="stable"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name"), [("float32", "add"), ("float64", "set"), ("int16", "max"), ("float64", "multiply")]
+)
+def test_updates_of_whole_rows(dtype, name):
+    rng = np.random.default_rng(0)
+    for rows, count, width in (50, 3000, 70), (90_000, 3000, 17):
+        x, new = (pb.asarray(normal(n, width)(rng, np.dtype(dtype))) for n in (rows, count))
+        index = pb.asarray(rng.integers(50, size=count))
+
+        def update(x, index, new):
+            return getattr(x.at[index], name)(new)
+
+        assert_close(pb.jit(update)(x, index, new), update(x, index, new))
+
+
 def test_explain_names_the_op_that_forces_python():
     def f(xs):
         return pb.scan(lambda _, x: (None, pb.sin(pb.pure_callback(np.sort, x, x))), None, xs)[1]

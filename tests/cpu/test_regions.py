@@ -181,3 +181,13 @@ def test_sums_of_a_few_long_columns(dtype):
     for shape in (3, 70_001), (2, 70_001, 3), (1, 5000, 2):
         x = pb.asarray(normal(*shape)(np.random.default_rng(0), np.dtype(dtype)))
         assert_close(pb.jit(f)(x), f(x))
+
+
+@pytest.mark.parametrize(("side", "rank", "dtype"), [(2, 12, "float64"), (3, 8, "complex64")])
+def test_axes_that_are_all_tiny(side, rank, dtype):
+    def f(x):
+        swapped = sum((i + 1) * x.swapaxes(i, (i + 1) % rank) for i in range(rank))
+        return swapped * pb.arange(side), pb.flip(x[..., :1], -2) + swapped
+
+    x = pb.asarray(normal(*[side] * rank)(np.random.default_rng(0), np.dtype(dtype)))
+    assert_close(pb.jit(f)(x), f(x))

@@ -1,0 +1,33 @@
+"""Eager ops that NumPy is slow at become kernels once they are hot."""
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback.cpu import assembler
+from pullback.testing import assert_close
+
+X = np.random.default_rng(0).uniform(0.9, 1.1, (12_000, 3)).astype("float32")
+
+
+def cold_and_hot(f, monkeypatch):
+    x = pb.asarray(X)
+    monkeypatch.setenv("PULLBACK_CPU_COMPILE", "auto")
+    monkeypatch.setattr("pullback.cpu.hot._HOT", 2 * x.size)
+    monkeypatch.setattr("pullback.cpu.tiers._HOT_EAGER", 1)
+    cold, before = f(x), sum(assembler._library.cache_info()[:2])
+    *_, hot = (f(x) for _ in range(40))
+    assert sum(assembler._library.cache_info()[:2]) > before
+    return cold, hot
+
+
+@pytest.mark.llvm
+@pytest.mark.parametrize("f", [pb.cumsum, pb.cumprod, pb.prod, pb.max, pb.argsort])
+def test_ops_in_a_fixed_order_keep_their_bits(f, monkeypatch):
+    np.testing.assert_array_equal(*cold_and_hot(lambda x: f(x, axis=1), monkeypatch))
+
+
+@pytest.mark.llvm
+@pytest.mark.parametrize("f", [lambda x: pb.sum(x, 0), lambda x: pb.hypot(x, x), pb.nn.layer_norm])
+def test_others_keep_their_values(f, monkeypatch):
+    assert_close(*cold_and_hot(f, monkeypatch))

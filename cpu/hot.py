@@ -17,7 +17,7 @@ from pullback.ops.contract import contract_op
 
 LARGE = 1 << 15  # elements, below which the call costs about as much as they do
 _HOT = 1 << 24  # elements, on which NumPy loses about the time that compiling takes
-_SORTING = 16  # times as much is lost on each element of an `argsort`
+_SORTING = 8  # times as much is lost on each element of an `argsort`
 _NARROW = 32  # elements of the last axis, which are too few for one of NumPy's inner loops
 _ROUNDS_ONCE = {scalar.add, scalar.subtract, scalar.multiply, scalar.divide}
 _IN_ORDER = {cumulative.cumulative_sum, cumulative.cumulative_prod, reduce.reduce_prod, order.argsort}

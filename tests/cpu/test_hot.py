@@ -13,7 +13,7 @@ X = np.random.default_rng(0).uniform(0.9, 1.1, (12_000, 3)).astype("float32")
 def cold_and_hot(f, monkeypatch):
     x = pb.asarray(X)
     monkeypatch.setenv("PULLBACK_CPU_COMPILE", "auto")
-    monkeypatch.setattr("pullback.cpu.hot._HOT", 2 * x.size)
+    monkeypatch.setattr("pullback.cpu.hot._HOT", 16 * x.size)
     monkeypatch.setattr("pullback.cpu.tiers._HOT_EAGER", 1)
     cold, before = f(x), sum(assembler._library.cache_info()[:2])
     *_, hot = (f(x) for _ in range(40))

@@ -306,7 +306,7 @@ def svd_at_once(a: helpers.Array, *, vectors: Vectors) -> tuple[helpers.Array, .
     if not np.isfinite(a).all():
         return None
     wanted = vectors != "none"
-    length = _svd_workspace(*a.shape, wanted)
+    length = _svd_workspace(a.shape[0], a.shape[1], wanted)
     u, s, vh, info = Fortran.GESDD.function(a.dtype)(a, wanted, vectors == "complete", length)
     return None if info else (u.copy("C"), s, vh.copy("C"), _SUCCESS) if wanted else (s, _SUCCESS)
 

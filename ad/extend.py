@@ -57,6 +57,7 @@ from pullback.transforms.programs import batch_program, jvp_program, transpose_p
 from pullback.transforms.reverse import vjp_flat
 from pullback.transforms.slices import sum_slices
 from pullback.transforms.slicing import Slicing
+from pullback.transforms.wrappers import transformed
 
 if TYPE_CHECKING:
     from pullback.cpu import native
@@ -104,6 +105,7 @@ __all__ = [
     "Equation",
     "Literal",
     "ops",
+    "transformed",
     "vjp_flat",
     "gmres_cycle",
     "guard",

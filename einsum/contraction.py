@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pullback as pb
 from pullback.einsum.notation import Network, Term
@@ -59,21 +59,40 @@ class Contraction:
         return [self.network.size(space) * (1 + (len(space) > len(out))) for space, out in spaces]
 
 
-def _reduced(x: pb.Tensor, term: Sequence[int], wanted: Term) -> pb.Tensor:
+def _reduced(x: pb.Tensor, term: Term, wanted: Term) -> pb.Tensor:
     """`x` with the labels `wanted`, by diagonals, sums and a transpose."""
     if term == wanted:
         return x
+    diagonals, summed, order = _reduction(term, wanted)
+    for axes, count in diagonals:
+        x = pb.transpose(x, axes) if axes else x
+        *rest, size = x.shape[: x.ndim - count + 1]
+        x = pb.reshape(x, (*rest, size**count))[..., :: (size**count - 1) // (size - 1) if size > 1 else 1]
+    if summed and x.dtype.kind in "fc":
+        x = pb.sum(x, summed)
+    elif summed:
+        x = pb.sum(x, summed) != 0 if x.dtype == pb.bool else pb.sum(x, summed, x.dtype)
+    return pb.transpose(x, order) if order else x
+
+
+class _Reduction(NamedTuple):
+    """The steps of `_reduced`. An order of axes is empty if it moves none."""
+
+    diagonals: list[tuple[Term, int]]  # the order that puts a repeated label last, and its count
+    summed: Term
+    order: Term
+
+
+@functools.lru_cache(1024)
+def _reduction(term: Term, wanted: Term) -> _Reduction:
+    def moving(axes: list[int]) -> Term:
+        return () if axes == sorted(axes) else tuple(axes)
+
+    diagonals = []
     for label in dict.fromkeys(term):
         if (count := term.count(label)) > 1:
-            order = sorted(range(x.ndim), key=lambda axis: term[axis] == label)
-            x, term = _transposed(x, order), [*(k for k in term if k != label), label]
-            size = x.shape[-1]
-            x = pb.reshape(x, (*x.shape[:-count], size**count))[..., :: sum(size**i for i in range(count))]
-    if summed := tuple(axis for axis, label in enumerate(term) if label not in wanted):
-        x = pb.sum(x, summed) != 0 if x.dtype == pb.bool else pb.sum(x, summed, x.dtype)
+            diagonals.append((moving(sorted(range(len(term)), key=lambda axis: term[axis] == label)), count))
+            term = (*(k for k in term if k != label), label)
+    summed = tuple(axis for axis, label in enumerate(term) if label not in wanted)
     left = [label for label in term if label in wanted]
-    return _transposed(x, [left.index(label) for label in wanted])
-
-
-def _transposed(x: pb.Tensor, axes: list[int]) -> pb.Tensor:
-    return x if axes == sorted(axes) else pb.transpose(x, axes)
+    return _Reduction(diagonals, summed, moving([left.index(label) for label in wanted]))

@@ -12,7 +12,7 @@ enum { THREAD, BOX, ROUND };
 
 template <class T, int EACH, class I, int DIGITS>
 __global__ void __launch_bounds__(256)
-    contract_stream(const T* __restrict__ a, const T* __restrict__ b, T* __restrict__ c,
+    contract_stream(const T* a, const T* b, T* c,
                     const __grid_constant__ Walk<I, DIGITS> walk, I rounds, I rounds_each, I limit,
                     unsigned outputs, I size, bool conj_a, bool conj_b) {
   __shared__ Offsets<I> boxes[EACH], ahead[256];
@@ -23,6 +23,7 @@ __global__ void __launch_bounds__(256)
 #pragma unroll
   for (int i = 0; i < EACH; i++) sums[i] = T(0);
 
+  await_earlier();
   I first = blockIdx.y * rounds_each;
   const I stop = min(first + rounds_each, rounds);
   while (true) {
@@ -130,7 +131,7 @@ enum { TILE, ROW, COLUMN, TERM };
 
 template <class T, int M, int N, class I, int DIGITS>
 __global__ void __launch_bounds__(M * N == 1 ? 512 : 256)
-    contract_tiles(const T* __restrict__ a, const T* __restrict__ b, T* __restrict__ c,
+    contract_tiles(const T* a, const T* b, T* c,
                    const __grid_constant__ Walk<I, DIGITS> walk, I m, I n, I k, I terms_each, I tiles, I size,
                    bool down_rows, bool conj_a, bool conj_b) {
   constexpr int BYTES = (M + N) * sizeof(T), AHEAD = BYTES <= 32 ? 8 : BYTES <= 48 ? 4 : 2;
@@ -149,6 +150,7 @@ __global__ void __launch_bounds__(M * N == 1 ? 512 : 256)
 #pragma unroll
   for (int e = 0; e < 2 * M * N; e++) sums[e / (2 * N)][e / 2 % N][e % 2] = T(0);
 
+  await_earlier();
   const I start = (blockIdx.y * blockDim.z + threadIdx.z) * terms_each, stop = min(start + terms_each, k);
   for (I first = start; first < stop; first += 32) {
     const Offsets<I> term = walk.at(TERM, first + lane);
@@ -226,10 +228,11 @@ __global__ void __launch_bounds__(M * N == 1 ? 512 : 256)
 
 // ---- The second pass of a sliced sum. A block is (element, slice), with 256 threads. ----
 
-template <class T> __global__ void add_slices(const T* __restrict__ slices, T* __restrict__ c, i64 size, int count) {
+template <class T> __global__ void add_slices(const T* slices, T* c, i64 size, int count) {
   __shared__ T partial[256];
   i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   T sum = T(0);
+  await_earlier();
 #pragma unroll 4
   for (int slice = threadIdx.y; slice < count && i < size; slice += blockDim.y) sum += slices[slice * size + i];
   T* mine = partial + threadIdx.y * blockDim.x + threadIdx.x;

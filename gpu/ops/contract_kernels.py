@@ -17,6 +17,7 @@ SOURCE = cuda_source(__file__, "walk.cuh", "contract.cu")
 # Estimates are in microseconds on an H100. Only their ratios matter, which vary less between devices,
 # but for the speed of float64: see `Problem.arithmetic_time`.
 LAUNCH = 2.0
+_BRIEF = 10.0  # a kernel that gains by working out its offsets while the one before it runs
 BYTES = 2.6e6  # through memory
 _STREAMED = 4.5e6  # bytes of each operand through `contract_stream`'s loop
 _TILED = {True: 12e6, False: 6.5e6}  # real multiply-adds, with tensor cores and without
@@ -70,6 +71,11 @@ class Method(NamedTuple):
     time: float
 
 
+def _method(launch: Launch, slices: int, time: float) -> Method:
+    launch = launch._replace(overlaps=time < _BRIEF)
+    return Method(launch, slices, False, time + LAUNCH * (1 + (slices > 1)))
+
+
 def stream(problem: Problem) -> Method:
     axes, sizes, item = problem.axes, problem.sizes, problem.dtype.itemsize
     box = _stream_box(problem)
@@ -118,7 +124,7 @@ def stream(problem: Problem) -> Method:
     across_lanes = blocks * slices * each * threads * (outputs < threads)
     arithmetic = _OWN_COST * problem.arithmetic_time(extent(axes) + across_lanes)
     time = max(problem.memory_time(box), loading, arithmetic, setup, rounds_each * 0.06)
-    return Method(launch, slices, False, time + LAUNCH * (1 + (slices > 1)))
+    return _method(launch, slices, time)
 
 
 def _stream_box(problem: Problem) -> dict[Axis, int]:
@@ -200,7 +206,7 @@ def tiles(problem: Problem) -> Method:
     tiled = terms * (4 if is_complex(dtype) else 1) / (_TILED[real_of(dtype) is float64] * reuse)
     arithmetic = max(tiled, _OWN_COST * problem.arithmetic_time(terms))
     time = max(1.05 * problem.memory_time(box), arithmetic + total / _TILES)
-    return Method(launch, slices, False, time + LAUNCH * (1 + (slices > 1)))
+    return _method(launch, slices, time)
 
 
 def _eighths(size: int, most: int) -> int:
@@ -214,7 +220,7 @@ def add_slices(dtype: DType, size: int, count: int) -> Launch:
     lanes = min(1 << max(count // 4, 1).bit_length() - 1, _THREADS // min(8, 1 << size.bit_length() - 1))
     width = _THREADS // lanes
     name = f"add_slices<{ctype(dtype)}>"
-    return Launch(SOURCE, name, ceil_div(size, width), (width, lanes), (..., ..., size, count))
+    return Launch(SOURCE, name, ceil_div(size, width), (width, lanes), (..., ..., size, count), overlaps=True)
 
 
 @catalogue.entry(

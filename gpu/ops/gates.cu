@@ -54,7 +54,7 @@ template <class T, int N> void apply(T* tile, unsigned count, const Stage& stage
 constexpr int shares(int size) { return size < WARPS ? WARPS / size : 1; }
 
 template <class T, int N>
-void overlap(const T* tile, const unsigned* places, unsigned count, const Stage& stage, const T* __restrict__ second,
+void overlap(const T* tile, const unsigned* places, unsigned count, const Stage& stage, const T* second,
              T* partial) {
   constexpr int SHARES = shares(N), AHEAD = 8;
   const unsigned lane = threadIdx.x % 32, fibres = count / N;
@@ -101,7 +101,7 @@ template <unsigned SIZES, int N = 2, class F> void with_size(int size, F f) {
 
 template <class T, unsigned SIZES, class I, int DIGITS>
 __global__ void __launch_bounds__(THREADS, 4)
-    gate_chain(const T* __restrict__ state, const __grid_constant__ Places<T> operands, T* partial,
+    gate_chain(const T* state, const __grid_constant__ Places<T> operands, T* partial,
                const __grid_constant__ Chain chain, int stages, const __grid_constant__ Walk<I, DIGITS> walk,
                unsigned count, unsigned gate_slots) {
   extern __shared__ Pack<int, 4> memory[];
@@ -109,6 +109,7 @@ __global__ void __launch_bounds__(THREADS, 4)
   unsigned* places = reinterpret_cast<unsigned*>(gates + gate_slots);  // of the tile's elements in the state
   const unsigned origin = walk.at(OUTSIDE, blockIdx.x).a;
   for (unsigned i = threadIdx.x; i < count; i += THREADS) places[i] = origin + walk.at(INSIDE, i).a;
+  await_earlier();
 #pragma unroll 16
   for (unsigned i = threadIdx.x; i < count; i += THREADS) tile[i] = state[places[i]];
   for (int k = threadIdx.x / 4; k < stages; k += THREADS / 4) {
@@ -125,7 +126,7 @@ __global__ void __launch_bounds__(THREADS, 4)
     const Stage& stage = chain.stages[k];
     __syncthreads();
     if (stage.kind == KEEP) {
-      T* __restrict__ result = operands.of[k];
+      T* __restrict__ result = operands.of[k];  // it is only written
 #pragma unroll 8
       for (unsigned i = threadIdx.x; i < count; i += THREADS) result[places[i]] = tile[i];
       continue;
@@ -140,9 +141,10 @@ __global__ void __launch_bounds__(THREADS, 4)
 
 // Adds up the tiles' shares of each overlap. A block is (entry, stage).
 template <class T>
-__global__ void add_overlaps(const T* __restrict__ partial, const __grid_constant__ Places<T> results,
+__global__ void add_overlaps(const T* partial, const __grid_constant__ Places<T> results,
                              const __grid_constant__ Chain chain, unsigned tiles) {
   const Stage& stage = chain.stages[blockIdx.y];
+  await_earlier();
   if (blockIdx.x >= stage.size * stage.size) return;
   const T* terms = partial + u64(stage.slot + blockIdx.x) * shares(2) * tiles;
   Wide<T> sum = Wide<T>(0);

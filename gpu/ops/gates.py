@@ -65,7 +65,7 @@ def chain_launches(state: Spec, stages: Sequence[Stage], tile: Tile) -> list[Lau
             (_packed(overlaps, tile), tiles),
         )
         launches.append(Launch(SOURCE, f"add_overlaps<{dtype}>", grid, 256, (..., ..., *args_after)))
-    return launches
+    return [launch._replace(overlaps=True) for launch in launches]
 
 
 def plan(

@@ -18,6 +18,7 @@ from pullback.cpu.segment import Segment, routine_of
 from pullback.cpu.threads import thread_count
 from pullback.ops.contract import contract_op
 
+_NAMED = 4  # members that a group's label lists
 _CALL = 200  # cycles
 _TASK_CYCLES = 4000  # the least. Workers are mostly awake, since groups follow each other closely
 _SPLIT_CYCLES = 160_000  # from here on, a product or a kernel keeps several threads busy by itself
@@ -86,7 +87,8 @@ def routine(*_: Spec, members: Members) -> Routine | None:
                 code.side_by_side([partial(in_turn, task, offset) for task, offset in zip(tasks, offsets)])
 
     how = f"in {len(tasks)} tasks" if tasks else "in turn"
-    label = f"group of {len(members)} {how}: {'; '.join(dict.fromkeys(r.label for r in routines))}"
+    labels = list(dict.fromkeys(r.label for r in routines))
+    label = f"group of {len(members)} {how}: {'; '.join(labels[:_NAMED])}{'; ...' * (len(labels) > _NAMED)}"
     return Routine(label, emit, max(scratch, *(r.scratch for r in routines)))
 
 

@@ -63,10 +63,9 @@ def product_launch(a: Spec, b: Spec, places: tuple[int, ...], *, labels: Labels,
 
 @catalogue.entry("groups", samples=[("float32",), ("complex128",)])
 def _merged_launches(name: str) -> list[Launch]:
-    """One launch for many copies, and one for many products."""
+    """A copy, then one launch for many copies, and one for many products."""
     dtype, places = as_dtype(name), tuple(map(stand_in, range(3)))
     matrix, piece = Spec((9, 9), dtype), Piece(0, (9, 9), 0, (1, 9), 0, (9, 1))
     product = product_launch(matrix, matrix, places, labels=((0, 1), (1, 2), (0, 2)), conj=(False, False))
-    return [
-        merged([as_row(one)] * 2).launch for one in (copy_launch(piece, dtype, *places[:2]), product) if one
-    ]
+    copy = copy_launch(piece, dtype, *places[:2])
+    return [copy, *(merged([as_row(one)] * 2).launch for one in (copy, product) if one)]

@@ -51,24 +51,31 @@ class Layout:
     def __init__(self, engine: CudaEngine, members: Members) -> None:
         self.slots = members.places(range(len(members.operands) + len(members.results)))
         self.scratch_slot, self.scratch = len(self.slots), 0
-        self.literals: list[Literal] = []
+        read = (x for equation in members if equation.op is not fused for x in equation.inputs)
+        self.literals = list({x: None for x in read if isinstance(x, Literal)})
+        self.slots |= {x: slot for slot, x in enumerate(self.literals, self.scratch_slot + 1)}
         self.scratches: dict[Atom, int] = {}  # the offset of each member's, by its first result
         self.jobs: list[Job] = []
         self.alone: list[Equation] = []  # members whose steps are not merged
-        self.library: list[Equation] = []  # factorizations that use a vendor's handle
+        self._library: list[tuple[Equation, int]] = []  # those that use a vendor's handle, with their scratch
         for equation in members:
             self._add(engine, equation)
+        # A factorization is a chain of small kernels, whose length goes with the matrix's side.
+        costs = [math.sqrt(equation.inputs[0].spec.size) for equation, _ in self._library]
+        self.lanes: list[list[Equation]] = []
+        for share in lanes.shared_out(costs):
+            self.lanes.append([self._library[number][0] for number in share])
+            self._reserve(self.lanes[-1], max(self._library[number][1] for number in share))
 
-    def slot(self, atom: Atom) -> int:
-        if isinstance(atom, Literal) and atom not in self.slots:
-            self.literals.append(atom)
-            self.slots[atom] = self.scratch_slot + len(self.literals)
-        return self.slots[atom]
+    def _reserve(self, equations: Sequence[Equation], nbytes: int) -> None:
+        """Scratch memory for members that run one after the other."""
+        (_, start), self.scratch = scratch_layout(self.scratch, nbytes)
+        self.scratches |= {equation.outputs[0]: start for equation in equations}
 
     def arguments(self, equation: Equation) -> Callable[[Callable[[int], int]], list[Any]]:
         """From each buffer's address to the arguments of a member's step. Fused kernels take literals."""
         atoms = (*equation.inputs, *equation.outputs)
-        picks = [x if isinstance(x, Literal) and equation.op is fused else self.slot(x) for x in atoms]
+        picks = [x if isinstance(x, Literal) and equation.op is fused else self.slots[x] for x in atoms]
         scratch_slot, offset = self.scratch_slot, self.scratches.get(equation.outputs[0], 0)
         return lambda address: [
             *[pick.value[()] if isinstance(pick, Literal) else address(pick) for pick in picks],
@@ -78,7 +85,7 @@ class Layout:
     def _add(self, engine: CudaEngine, equation: Equation) -> None:
         op, inputs, outputs, params = equation
         if op is copies or op is contract_op:
-            places = tuple(stand_in(self.slot(atom)) for atom in (*inputs, *outputs))
+            places = tuple(stand_in(self.slots[atom]) for atom in (*inputs, *outputs))
             if op is copies:
                 dtype, pieces = outputs[0].spec.dtype, params["pieces"]
                 self.jobs += [Job([copy_launch(p, dtype, places[p.source], places[-1])]) for p in pieces]
@@ -87,13 +94,15 @@ class Layout:
                 return self.jobs.append(Job([launch]))
         recorder = Recorder(engine)
         step = _planned(cast(CudaEngine, recorder), equation)
-        (_, self.scratches[outputs[0]]), self.scratch = scratch_layout(self.scratch, step.scratch)
+        if not (step.concurrent or op is contract_op):
+            return self._library.append((equation, step.scratch))
+        self._reserve([equation], step.scratch)
         launches = recorder.launches(step, self.arguments(equation)(stand_in))
         # A product that needs a launch of its own has work enough for it.
         if launches and all(map(can_merge, launches)) and op is not contract_op:
             self.jobs.append(Job(launches, equation))
         else:
-            (self.alone if step.concurrent or op is contract_op else self.library).append(equation)
+            self.alone.append(equation)
 
 
 def _merged_step(engine: CudaEngine, jobs: Sequence[Sequence[Row]], label: str) -> Step:
@@ -130,12 +139,10 @@ def _steps(engine: CudaEngine, layout: Layout, owner: object) -> list[Step]:
         what = f": {member.params['region'].summary()}" if member and member.op is fused else ""
         steps.append(_merged_step(engine, [jobs[number] for number in batch], names + what))
     steps += [_member_step(engine, layout, equation) for equation in alone]
-    if library := layout.library:
-        # Such a chain of small kernels takes time in proportion to the matrix's side.
-        shares = lanes.shared_out([math.sqrt(equation.inputs[0].spec.size) for equation in library])
+    if layout.lanes:
         planned = [
-            [_member_step(lanes.lane(engine, number), layout, library[i]) for i in share]
-            for number, share in enumerate(shares)
+            [_member_step(lanes.lane(engine, number), layout, equation) for equation in share]
+            for number, share in enumerate(layout.lanes)
         ]
         steps.append(lanes.side_by_side(engine, planned))
     return steps

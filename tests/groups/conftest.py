@@ -20,3 +20,11 @@ def run(device, monkeypatch):
         return runs[-1], prepared.explain()
 
     return run
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """Registers a family for one test."""
+    for name in ("families", "_cells", "_rows"):
+        monkeypatch.setattr(pb.extend.registry, name, getattr(pb.extend.registry, name).copy())
+    return pb.extend.register

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback.extend import BackendKind, Failure, Family, Primitive, register
+from pullback.extend import BackendKind, Failure, Family, Primitive
 from pullback.gpu import STATUS, Launch
 
 SOURCE = """
@@ -38,8 +38,8 @@ family.implement(running_root, BackendKind.CPU, lambda _, *, offset: lambda x: r
 family.implement(running_root, BackendKind.CUDA, on_cuda)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def registered():
+@pytest.fixture(autouse=True)
+def registered(register):
     register(family)
 
 

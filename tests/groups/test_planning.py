@@ -13,7 +13,8 @@ from pullback.compiler.groups.ops import copies, grouped
 from pullback.compiler.groups.strides import Strided, in_step
 from pullback.compiler.schedule import schedule
 from pullback.cpu.groups import share_out
-from pullback.gpu import Launch, catalogue
+from pullback.extend import BackendKind, Family, Primitive
+from pullback.gpu import Launch, Step, catalogue
 from pullback.gpu.groups import launches  # noqa: F401  (it adds to the catalogue)
 from pullback.gpu.groups.lanes import MAX_LANES, shared_out
 from pullback.gpu.groups.merging import MAX_ADDRESSES, as_row, batches, merged, stand_in
@@ -218,3 +219,18 @@ def test_the_tasks_of_the_cpu(sides, threads, shared):
         share_out(pb.make_program(lambda xs: [x @ x for x in xs], squares(*sides)).equations, threads)
         == shared
     )
+
+
+def test_members_on_one_lane_share_their_scratch(register):
+    family = Family("lanes_test")
+    op = family.add(Primitive("lanes_test.factor"))
+    op.def_infer(lambda x: x)
+    op.groupable = True
+    family.implement(op, BackendKind.CPU, lambda x: abs)
+    family.implement(op, BackendKind.CUDA, lambda _, x: Step(pytest.fail, "library", scratch=256 * x.size))
+    register(family)
+    (group,) = steps_of(lambda xs: list(map(op, xs)), [np.ones(4)] * (3 * MAX_LANES))
+    layout = Layout(DEVICE, group.params["members"])
+    starts = [{layout.scratches[e.outputs[0]] for e in lane} for lane in layout.lanes]
+    assert starts == [{1024 * lane} for lane in range(MAX_LANES)]
+    assert layout.scratch == 1024 * MAX_LANES

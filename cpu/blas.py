@@ -16,7 +16,7 @@ import numpy as np
 from pullback.core.dtypes import Array, DType, is_complex, is_inexact
 from pullback.core.spec import Shape, Spec
 from pullback.cpu.fortran import Fortran
-from pullback.ops.gemm import ADJOINT, PLAIN, TRANSPOSED, Conj, Labels, Sizes
+from pullback.ops.gemm import ADJOINT, PLAIN, TRANSPOSED, Conj, Labels, Sizes, is_few_long_sums
 
 Product = Callable[[Array, Array], Array]
 
@@ -116,6 +116,7 @@ def _product(count: int, m: int, n: int, k: int, dtype: DType, conj: Conj) -> Pr
         return _conjugating(_by_elements, conj)
     if serial or not is_inexact(dtype) or max(m, n, k) >= 1 << 31:  # SciPy's sizes are 32-bit
         return _conjugating(np.matmul, conj)
+    by_rows = _product(1, 1, n, k, dtype, conj) if not thin and is_few_long_sums(m, n, k) else None
     gemm, gemv = Fortran.GEMM.function(dtype), Fortran.GEMV.function(dtype)
 
     def multiply(x: Array, y: Array, out: Array) -> None:
@@ -129,6 +130,8 @@ def _product(count: int, m: int, n: int, k: int, dtype: DType, conj: Conj) -> Pr
             gemm(1, y, x, 0, out.T, op_y, op_x, True)
 
     def product(x: Array, y: Array) -> Array:
+        if by_rows and x.ndim == 2 and x.flags.c_contiguous and y.flags.f_contiguous:
+            return np.concatenate([by_rows(row, y) for row in x[:, None]])
         out = (np.zeros if thin else np.empty)(
             (*x.shape[:-1], n), dtype
         )  # some gemv scale what is there by 0

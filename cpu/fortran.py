@@ -154,7 +154,7 @@ def fortran_routine(name: str, dtype: DType) -> int:
 def _integer_bytes() -> int:
     """How much LAPACK writes for each part of its version number. There is room for either size."""
     parts = np.full((3, 2), -1, np.int32)
-    _foreign("ilaver", 3)(*(part.ctypes.data for part in parts))
+    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(_address("ilaver"))(*(part.ctypes.data for part in parts))
     return 4 if parts[0, 1] == -1 else 8
 
 

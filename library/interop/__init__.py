@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from pullback.extend import lazy
+from pullback.extend import lazy, transformed
 from pullback.interop.networks import register_autoray, register_quimb
 
 __all__ = ["register_autoray", "register_quimb", "to_jax", "to_torch"]
@@ -21,7 +21,7 @@ def to_torch(f: Function) -> Function:
     memory, the work is ordered on PyTorch's current stream, and the host does not wait.
     """
     bridged: Function = lazy("pullback.interop.torch_bridge:bridge")(f)
-    return bridged
+    return transformed(bridged, to_torch, f)
 
 
 def to_jax(f: Function) -> Function:
@@ -31,4 +31,4 @@ def to_jax(f: Function) -> Function:
     `f` is compiled as by `pb.jit`, on the device where JAX runs. A derivative computes `f` again.
     """
     bridged: Function = lazy("pullback.interop.jax_bridge:bridge")(f)
-    return bridged
+    return transformed(bridged, to_jax, f)

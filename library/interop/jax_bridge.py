@@ -227,7 +227,6 @@ def bridge(f: Callable[..., Any]) -> Callable[..., Any]:
         function.results(specs)
         return function, containers[0]
 
-    @functools.wraps(f, updated=())
     def bridged(*args: Any, **kwargs: Any) -> Any:
         given, structure = jax.tree.flatten((args, kwargs))
         kinds = jax.Array | np.ndarray | np.generic | float | complex

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +19,9 @@ Mask = Sequence[bool]
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 _in_torch_func: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
+_is_old_batch: Callable[[torch.Tensor], bool] = getattr(
+    torch._C._functorch, "is_legacy_batchedtensor", lambda _: False
+)
 
 
 def _chosen(values: Sequence[Any], mask: Mask) -> list[Any]:
@@ -55,6 +57,14 @@ def _is_floating(x: torch.Tensor) -> bool:
     return bool(x.is_floating_point() or x.is_complex())
 
 
+def _refuse_old_batches(cotangents: Tensors) -> None:
+    if any(map(_is_old_batch, cotangents)):
+        raise pb.MissingRuleError(
+            "to_torch: vectorize=True and is_grads_batched=True hide their batch from every extension; use "
+            "torch.func.jacrev or torch.func.vmap"
+        )
+
+
 class _Node(torch.autograd.Function):  # type: ignore[misc]
     """The form that `torch.func` needs. It keeps the arguments alone, so a derivative runs `f` again."""
 
@@ -71,6 +81,7 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor) -> Any:
+        _refuse_old_batches(cotangents)
         f, active = ctx.f, ctx.needs_input_grad[1:]
 
         def pulled(*values: Tensor) -> Any:
@@ -115,6 +126,7 @@ class _TapedNode(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor) -> Any:
+        _refuse_old_batches(cotangents)
         tape, ctx.tape = ctx.tape, None  # as PyTorch frees what it saved
         if tape is None:
             return _Node.backward(ctx, *cotangents)
@@ -187,7 +199,6 @@ def bridge(f: Callable[..., Any]) -> Callable[..., Any]:
         results = _apply(call := _Call(f, arguments), tuple(tensors))
         return results[0] if call.results is None else call.results.filled(results)
 
-    @functools.wraps(f, updated=())
     def bridged(*args: Any, **kwargs: Any) -> Any:
         return (torch.compiler.disable(run) if torch.compiler.is_compiling() else run)(args, kwargs)
 

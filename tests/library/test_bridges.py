@@ -1,6 +1,7 @@
 """Our functions inside PyTorch and JAX."""
 
 import gc
+import pickle
 import weakref
 
 import numpy as np
@@ -123,6 +124,14 @@ def test_torch_hears_of_a_failure_by_the_next_call(torch, device):
         inverse(torch.eye(2, device=device))
 
 
+@pytest.mark.slow
+def test_a_torch_function_pickles_and_compiles(torch):
+    sine, x = pickle.loads(pickle.dumps(pb.interop.to_torch(pb.jit(pb.sin)))), torch.ones(2)
+    assert torch.allclose(torch.compile(lambda x: 2 * sine(x), backend="eager")(x), 2 * x.sin())
+    with pytest.raises(pb.MissingRuleError, match=r"use torch\.func\.jacrev"):
+        torch.autograd.functional.jacobian(sine, x, vectorize=True)
+
+
 def test_torch_odd_operands(torch, device):
     double = pb.interop.to_torch(lambda x: 2 * x)
     line = torch.arange(9.0, device=device)
@@ -214,6 +223,11 @@ def test_jax_in_32_bits_and_in_a_scan(jax, device):
         assert jax.grad(pb.interop.to_jax(clipped))(1.0) == 0.5
         assert jax.vmap(jax.grad(pb.interop.to_jax(clipped)))(x).tolist() == [0.5] * 3
     assert pb.interop.to_jax(pb.multiply)(x, 2.0).dtype == np.float32
+
+
+@pytest.mark.slow
+def test_a_jax_function_pickles(jax):
+    assert jax.jit(jax.grad(pickle.loads(pickle.dumps(pb.interop.to_jax(pb.sin)))))(0.0) == 1
 
 
 def test_jax_reports_our_errors(jax, device):

@@ -244,13 +244,27 @@ def layers(n):
             lambda i, k=columns: functional.one_hot(i, k),
             index(columns, rows),
         )
+        yield from pair(
+            "nn.cross_entropy",
+            pb.nn.cross_entropy,
+            lambda x, i: functional.cross_entropy(x, i, reduction="none"),
+            (x, index(columns, rows)),
+        )
     for x in Operand((2, 3, 17, 19)), Operand((n >> 19, 64, 112, 112)):
 
         def pool(x):
-            return pb.reduce_window(x, "mean", (2, 2), (2, 3), step=2)
+            return pb.reduce_window(x, "mean", (3, 3), (2, 3), step=2, padding=1)
 
-        for case in pair("mean pooling", pool, lambda x: functional.avg_pool2d(x, 2), x):
+        for case in pair(
+            "mean pooling", pool, lambda x: functional.avg_pool2d(x, 3, 2, 1, count_include_pad=False), x
+        ):
             yield from (case, with_gradient(case))
+        yield from pair(
+            "nn.group_norm",
+            lambda x: pb.nn.group_norm(x, 1, axis=1),
+            lambda x: functional.group_norm(x, 1),
+            x,
+        )
     for x in Operand((2, 33, 4, 16)), Operand((max(n >> 22, 1), 1024, 8, 64)):
 
         def attend(x):

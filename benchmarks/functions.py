@@ -22,7 +22,7 @@ import pullback as pb
 
 LARGE = {"cpu": 1 << 20, "cuda": 1 << 24}  # the elements of a large operand
 TOLERANCE = 1e-3  # in norm. A long running sum in single precision loses nearly this much in the peers
-WARM_CALLS = 14  # by when what is hot has been compiled, and graphs replay
+WARM_CALLS = {"cpu": 36, "cuda": 14}  # by when what is hot has been compiled, and graphs replay
 OURS = "pullback", "jit"
 
 
@@ -86,7 +86,7 @@ def warmed(case, device):
     """The contestants, compiled and warm; and for each, whether its results agree with PyTorch's."""
     found, results = contestants(case, device), {}
     for name, (call, _) in found.items():
-        for _ in range(WARM_CALLS if name in OURS else 1):
+        for _ in range(WARM_CALLS[device] if name in OURS else 1):
             out = call()
         results[name] = list(out) if isinstance(out, tuple) else [out]
     want = results.pop("torch")
@@ -105,8 +105,7 @@ def seconds(call, wait, budget):
         wait(out)
         return (time.perf_counter() - start) / count
 
-    wait(call())
-    best = run(1)
+    best = min(run(1), run(1))
     for _ in range(2):
         if best < budget:
             best = min(best, run(math.ceil(budget / 2 / best)))

@@ -179,8 +179,13 @@ def reduce_window(
         padding = [(total // 2, total - total // 2) for total in totals]
     widths = dict(zip(axes, pairs_per_axis(name, padding, len(axes))))
     pooled = _pooled(x.shape, axes, sizes, steps, widths)
-    if reducer in ("max", "min") and x.dtype in dt.ORDERED and pooling.is_small(pooled):
-        return pooling.pool(x, axes=pooled, largest=reducer == "max")
+    if pooling.is_small(pooled):
+        if reducer in ("max", "min") and x.dtype in dt.ORDERED:
+            return pooling.pool(x, axes=pooled, largest=reducer == "max")
+        has_nan = reducer == "mean" and any(axis.has_empty_window for axis in pooled)
+        if reducer in ("sum", "mean") and dt.is_float(x.dtype) and not has_nan:
+            with following([x]):
+                return pooling.pool_pick(pooling.real_taps(pooled), x, axes=pooled, mean=reducer == "mean")
 
     def reduced(values: Tensor, how: str) -> Tensor:
         margins = [widths.get(a, (0, 0)) for a in range(x.ndim)]

@@ -1,4 +1,4 @@
-"""The extreme of each small window. Its derivatives keep a bit for each tap, and neither `x` nor a window."""
+"""Extremes and sums of small windows. Derivatives keep a bit for each tap, and neither `x` nor a window."""
 
 from __future__ import annotations
 
@@ -33,6 +33,10 @@ class Pooled(NamedTuple):
     def plain(cls, size: int) -> Pooled:
         return cls(size, 1, size, 1, 0)
 
+    @property
+    def has_empty_window(self) -> bool:
+        return self.low >= self.taps or (self.windows - 1) * self.step >= self.low + self.size
+
 
 Axes = tuple[Pooled, ...]  # one for each axis of the tensor
 
@@ -40,9 +44,9 @@ Axes = tuple[Pooled, ...]  # one for each axis of the tensor
 pool = core.add(Primitive("pool", dtypes=dt.ORDERED))
 # (x, axes, largest): a bit for each tap that holds its window's extreme, in C order. With a NaN, all do.
 pool_winners = core.add(Primitive("pool_winners", dtypes=dt.FLOAT))
-# (winners, x, axes): the mean of each window's winners.
+# (winners, x, axes, mean): the sum of each window's winners, or their mean.
 pool_pick = core.add(Primitive("pool_pick", dtypes=dt.FLOAT))
-# (winners, y, axes): the adjoint, in which the winners share their window's element of `y`.
+# (winners, y, axes, mean): the adjoint, in which the winners get, or share, their window's element of `y`.
 pool_share = core.add(Primitive("pool_share", dtypes=dt.FLOAT))
 
 
@@ -66,14 +70,16 @@ def bits_for(axes: Axes) -> dt.DType:
 
 pool.def_infer(lambda x, *, axes, largest: x.with_shape(_windows(axes)))
 pool_winners.def_infer(lambda x, *, axes, largest: Spec(_windows(axes), bits_for(axes)))
-pool_pick.def_infer(lambda winners, x, *, axes: x.with_shape(winners.shape))
-pool_share.def_infer(lambda winners, y, *, axes: y.with_shape(tuple(axis.size for axis in axes)))
+pool_pick.def_infer(lambda winners, x, *, axes, mean: x.with_shape(winners.shape))
+pool_share.def_infer(lambda winners, y, *, axes, mean: y.with_shape(tuple(axis.size for axis in axes)))
 
 pool.def_jvp(
-    lambda t, y, x, *, axes, largest: pool_pick(pool_winners(x, axes=axes, largest=largest), t[0], axes=axes)
+    lambda t, y, x, *, axes, largest: pool_pick(
+        pool_winners(x, axes=axes, largest=largest), t[0], axes=axes, mean=True
+    )
 )
-pool_pick.def_transpose(1)(lambda ct, winners, x, *, axes: pool_share(winners, ct, axes=axes))
-pool_share.def_transpose(1)(lambda ct, winners, y, *, axes: pool_pick(winners, ct, axes=axes))
+pool_pick.def_transpose(1)(lambda ct, winners, x, **params: pool_share(winners, ct, **params))
+pool_share.def_transpose(1)(lambda ct, winners, y, **params: pool_pick(winners, ct, **params))
 
 
 def _batch(op: Primitive, batched: list[bool], *operands: Tensor, axes: Axes, **params: bool) -> Tensor:
@@ -141,6 +147,18 @@ def _winners(x: Tensor, *, axes: Axes, largest: bool) -> Tensor:
     return winners
 
 
+def real_taps(axes: Axes) -> Tensor:
+    """For each window, a bit for each tap that does not overhang: the winners among equal elements."""
+    alike = tuple(Pooled.plain(1) if axis == Pooled.plain(axis.size) else axis for axis in axes)
+    sizes, bits = (
+        tuple(axis.size for axis in alike),
+        views.literal((1 << tap_count(axes)) - 1, bits_for(axes)),
+    )
+    if sizes != _padded_shape(alike):
+        bits = pool_winners(views.zeros(Spec(sizes, dt.float32)), axes=alike, largest=True)
+    return views.broadcasted(bits, _windows(axes))
+
+
 def _flags(winners: Tensor, axes: Axes) -> list[Tensor]:
     return [winners & views.literal(1 << i, winners.dtype) != 0 for i in range(tap_count(axes))]
 
@@ -152,18 +170,20 @@ def _over_ties(y: Tensor, flags: list[Tensor]) -> Tensor:
 
 @pool_pick.def_small
 @pool_pick.def_decomposition
-def _pick(winners: Tensor, x: Tensor, *, axes: Axes) -> Tensor:
+def _pick(winners: Tensor, x: Tensor, *, axes: Axes, mean: bool) -> Tensor:
     flags, zero = _flags(winners, axes), views.literal(0, x.dtype)
     terms = [scalar.where(flag, tap, zero) for flag, tap in zip(flags, _taps(x, axes, 0))]
-    return _over_ties(functools.reduce(operator.add, terms), flags)
+    total: Tensor = functools.reduce(operator.add, terms)
+    return _over_ties(total, flags) if mean else total
 
 
 @pool_share.def_small
 @pool_share.def_decomposition
-def _share(winners: Tensor, y: Tensor, *, axes: Axes) -> Tensor:
+def _share(winners: Tensor, y: Tensor, *, axes: Axes, mean: bool) -> Tensor:
     """The elements `q * step + e` of the padded tensor, for one `e`, meet the same taps of nearby windows."""
     flags, zero = _flags(winners, axes), views.literal(0, y.dtype)
-    share, steps, ones = _over_ties(y, flags), tuple(axis.step for axis in axes), (1,) * len(axes)
+    share = _over_ties(y, flags) if mean else y
+    steps, ones = tuple(axis.step for axis in axes), (1,) * len(axes)
     cells = tuple(-(-size // step) for size, step in zip(_padded_shape(axes), steps))
     phases: dict[Shape, list[Tensor]] = {}
     for flag, tap in zip(flags, itertools.product(*(range(axis.taps) for axis in axes))):

@@ -47,16 +47,18 @@ __global__ __launch_bounds__(256) void pool(const T* __restrict__ x, Result* __r
   else y[window] = best;
 }
 
-inline T over_ties(T value, Bits winners) { return winners & (winners - 1) ? value / T(__popcll(winners)) : value; }
+template <bool MEAN> T over_ties(T value, Bits winners) {
+  return MEAN && winners & (winners - 1) ? value / T(__popcll(winners)) : value;
+}
 
-__global__ __launch_bounds__(256)
+template <bool MEAN> __global__ __launch_bounds__(256)
 void pick(const Bits* __restrict__ winners, const T* __restrict__ x, T* __restrict__ y, Index count) {
   if (thread_index() >= count) return;
   const Index window = thread_index();
   const Bits won = winners[window];
   T sum = 0;
   each_tap(window, [&](int tap, bool, Index at) { sum += won >> tap & 1 ? x[at] : T(0); });
-  y[window] = over_ties(sum, won);
+  y[window] = over_ties<MEAN>(sum, won);
 }
 
 // Cell q is the `step` elements from q * step on. The windows that meet it are `depth` from q - before on.
@@ -65,7 +67,7 @@ constexpr Index before(int a) { return (taps(a) - 1 - low(a) + low(a) * step(a))
 constexpr Index depth(int a) { return before(a) + (low(a) + step(a) - 1) / step(a) + 1; }
 
 // A thread takes a cell, so it reads each window once, and knows each element's tap at compile time.
-__global__ __launch_bounds__(256)
+template <bool MEAN> __global__ __launch_bounds__(256)
 void share(const Bits* __restrict__ winners, const T* __restrict__ y, T* __restrict__ x, Index count) {
   constexpr int ELEMENTS = product<step>(), LAST = step(RANK - 1);
   constexpr int PACK = size(RANK - 1) % LAST || LAST & (LAST - 1) ? 1 : LAST;
@@ -80,7 +82,7 @@ void share(const Bits* __restrict__ winners, const T* __restrict__ y, T* __restr
       exists &= Unsigned(at) < Unsigned(windows(a)), window += at * product<windows>(a + 1);
     }
     const Bits won = exists ? winners[window] : 0;
-    const T part = over_ties(exists ? y[window] : T(0), won);
+    const T part = over_ties<MEAN>(exists ? y[window] : T(0), won);
     UNROLLED (int e = 0; e < ELEMENTS; ++e) {
       Index tap = 0;
       bool meets = true;

@@ -1,4 +1,4 @@
-"""The extremes of windows, with ties, NaN and overhangs."""
+"""The extremes and sums of windows, with ties, NaN and overhangs."""
 
 import numpy as np
 import pytest
@@ -19,7 +19,7 @@ WINDOWS = {
 
 
 def reference(x, reducer, window_shape, axis, step=1, padding=0):
-    """The extremes, and the matrix of their derivative."""
+    """The results, and the matrix of their derivative."""
     margins = np.zeros((x.ndim, 2), int)
     margins[np.atleast_1d(axis)] = padding
     places = np.pad(np.arange(x.size).reshape(x.shape), margins, constant_values=-1)
@@ -29,17 +29,27 @@ def reference(x, reducer, window_shape, axis, step=1, padding=0):
     y, slope = np.zeros(places.shape[: x.ndim]), np.zeros((*places.shape[: x.ndim], x.size))
     for window in np.ndindex(y.shape):
         inside = places[window][places[window] >= 0]
+        if reducer in ("sum", "mean"):
+            slope[window][inside] = 1 / max(len(inside), 1) if reducer == "mean" else 1
+            y[window] = np.nan if reducer == "mean" and not inside.size else slope[window] @ x.ravel()
+            continue
         y[window] = getattr(np, reducer)(x.ravel()[inside], initial=-np.inf if reducer == "max" else np.inf)
         winners = inside[(x.ravel()[inside] == y[window]) | np.isnan(y[window])]
         slope[window][winners] = 1 / max(len(winners), 1)
     return y, slope
 
 
-@pytest.mark.parametrize("reducer", ["max", "min"])
-@pytest.mark.parametrize("name", WINDOWS)
+@pytest.mark.parametrize(
+    ("reducer", "name"),
+    [
+        *((reducer, name) for reducer in ("max", "min", "sum") for name in WINDOWS),
+        *(("mean", name) for name in ("2x2", "overlapping")),
+    ],
+)
 def test_ties_share_and_overhangs_take_no_part(name, reducer, device):
     (shape, options), rng = WINDOWS[name], np.random.default_rng(0)
     x = rng.choice([0, 1, 2, np.inf, -np.inf, np.nan], shape, p=[0.2, 0.2, 0.2, 0.195, 0.195, 0.01])
+    x = rng.normal(size=shape) if reducer in ("sum", "mean") else x
     want, slope = reference(x, reducer, **options)
     tangent, cotangent = rng.normal(size=shape), rng.normal(size=want.shape)
 

@@ -1,13 +1,13 @@
-"""Native code for `gram_product`. A few rows give their products, and are then added in from the cache."""
+"""Native code for `gram_product`. While a few rows come from memory, those before them are added in."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from pullback.core.dtypes import DType, is_complex, real_of
 from pullback.core.spec import Spec
 from pullback.cpu.assembler import Address, Assembler, Routine, aligned, task_count
-from pullback.cpu.ir import Builder, Pointer, Value
+from pullback.cpu.ir import Builder, Pointer, Value, Variable
 from pullback.cpu.machine import vector_lanes
 from pullback.cpu.numbers import elements, times
 from pullback.cpu.packed import Dot, add_slices, exchanged, signed
@@ -25,59 +25,75 @@ def _each_vector(b: Builder, width: Value, lanes: int, body: Callable[[Value, Va
         body(whole, width - whole)
 
 
+class _Writer:
+    def __init__(
+        self, b: Builder, given: Pointer, task: Value, dtype: DType, conj: Conj, weighted: bool
+    ) -> None:
+        self.b, self.parts, real = b, 1 + is_complex(dtype), real_of(dtype)
+        self.matrix, self.vector, self.width = given[0].pointer(real), given[1].pointer(real), given[4]
+        self.sums, self.zero = (
+            given[2].pointer(real) + task * given[5],
+            b.value(0, real).spread(vector_lanes(real)),
+        )
+        self.weights, self.signs = (
+            elements(given[7], dtype) if weighted else None,
+            [1 - 2 * flag for flag in conj],
+        )
+
+    def rows(self, start: Value, stop: Value, count: int) -> None:
+        """Takes these rows, `count` at a time."""
+        with self.b.when(start < stop):
+            factors = [[self.b.variable(self.zero) for _ in range(self.parts)] for _ in range(count)]
+            self.sweep(None, start, factors)
+            with self.b.loop(start + count, stop, count) as top:
+                self.sweep(top - count, top, factors)
+            self.sweep(stop - count, None, factors)
+
+    def sweep(self, old: Value | None, new: Value | None, factors: Sequence[Sequence[Variable]]) -> None:
+        """Adds in the rows from `old` on, times `factors`, which then become those of the rows from `new`."""
+        lanes, held = self.zero.lanes, [[factor.value for factor in of_row] for of_row in factors]
+        olds, news = (
+            [] if top is None else [self.matrix + (top + i) * self.width for i in range(len(held))]
+            for top in (old, new)
+        )
+        dots = [Dot(self.b, self.zero, self.parts > 1) for _ in news]
+
+        def step(j: Value, left: Value | None) -> None:
+            factor, total = (self.vector + j).load(lanes, left), (self.sums + j).load(lanes)
+            for row, dot in zip(news, dots):
+                dot.add((row + j).load(lanes, left), factor)
+            for row, of_row in zip(olds, held):
+                x = (row + j).load(lanes, left)
+                for i, y in enumerate(of_row):
+                    total = (exchanged(x) if i else x).intrinsic("fmuladd", y, total)
+            (self.sums + j).store(total)
+
+        _each_vector(self.b, self.width, lanes, step)
+        for i, dot in enumerate(dots):
+            assert new is not None
+            for factor, value in zip(factors[i], self.factors(dot, new + i)):
+                factor.value = value
+
+    def factors(self, dot: Dot, row: Value) -> list[Value]:
+        """Of a row and, if it is complex, of that row with its parts exchanged."""
+        y, lanes, sign = dot.value(self.signs[0]), self.zero.lanes, self.signs[1]
+        while y.lanes > self.parts:
+            y = y.shuffle(range(y.lanes // 2)) + y.shuffle(range(y.lanes // 2, y.lanes))
+        y = times(self.weights[row], y) if self.weights else y
+        if self.parts == 1:
+            return [y.spread(lanes)]
+        return [signed(y.shuffle([0] * lanes), 1, sign), signed(y.shuffle([1] * lanes), -sign, 1)]
+
+
 def _write(
     b: Builder, given: Pointer, task: Value, _: Value, dtype: DType, conj: Conj, weighted: bool
 ) -> None:
-    real, parts, lanes = real_of(dtype), 1 + is_complex(dtype), vector_lanes(real_of(dtype))
-    matrix, vector, sums = (given[i].pointer(real) for i in range(3))
-    rows, width, stride, share = (given[i] for i in range(3, 7))
-    sums, zero = sums + task * stride, b.value(0, real).spread(lanes)
-    first, second = (-1 if flag else 1 for flag in conj)
-
-    def take(top: Value, count: int) -> None:
-        starts, dots = (
-            [matrix + (top + i) * width for i in range(count)],
-            [Dot(b, zero, parts > 1) for _ in range(count)],
-        )
-
-        def multiply(j: Value, left: Value | None) -> None:
-            factor = (vector + j).load(lanes, left)
-            for start, dot in zip(starts, dots):
-                dot.add((start + j).load(lanes, left), factor)
-
-        _each_vector(b, width, lanes, multiply)
-        factors = []
-        for i, dot in enumerate(dots):
-            y = dot.value(first)
-            while y.lanes > parts:
-                y = y.shuffle(range(y.lanes // 2)) + y.shuffle(range(y.lanes // 2, y.lanes))
-            y = times(elements(given[7], dtype)[top + i], y) if weighted else y
-            if parts == 1:
-                factors.append([y.spread(lanes)])
-            else:  # of a row, and of it with its parts exchanged
-                factors.append(
-                    [signed(y.shuffle([0] * lanes), 1, second), signed(y.shuffle([1] * lanes), -second, 1)]
-                )
-
-        def add(j: Value, left: Value | None) -> None:
-            total = (sums + j).load(lanes)
-            for start, of_row in zip(starts, factors):
-                x = (start + j).load(lanes, left)
-                (start + j + count * width).prefetch()
-                for i, factor in enumerate(of_row):
-                    total = (exchanged(x) if i else x).intrinsic("fmuladd", factor, total)
-            (sums + j).store(total)
-
-        _each_vector(b, width, lanes, add)
-
-    with b.loop(0, width, lanes) as j:
-        (sums + j).store(zero)
-    start, count = task * share, _REAL_ROWS // parts
-    stop = (start + share).intrinsic("smin", rows)
-    with b.loop(start, stop & -count, count) as top:
-        take(top, count)
-    with b.loop(stop & -count, stop) as top:
-        take(top, 1)
+    writer, rows, share = _Writer(b, given, task, dtype, conj, weighted), given[3], given[6]
+    with b.loop(0, writer.width, writer.zero.lanes) as j:
+        (writer.sums + j).store(writer.zero)
+    stop, count = (task * share + share).intrinsic("smin", rows), _REAL_ROWS // writer.parts
+    writer.rows(task * share, stop & -count, count)
+    writer.rows(stop & -count, stop, 1)
 
 
 def _write_total(b: Builder, given: Pointer, _: Value, __: Value, real: DType) -> None:

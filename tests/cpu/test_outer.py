@@ -36,3 +36,10 @@ def test_a_few_long_sums(dtype):
     for f in (lambda a, b: a @ b.conj().T, lambda a, b: a.conj() @ b.T):
         for run in f, pb.jit(f):
             np.testing.assert_allclose(run(pb.asarray(a), pb.asarray(b)), f(a, b), atol=1e-9)
+
+
+def test_two_rows_times_a_wide_matrix():
+    rng = np.random.default_rng(0)
+    a, b = normal(2, 300)(rng, np.dtype(complex)), normal(300, 300)(rng, np.dtype(complex))
+    for f in (lambda a, b: a @ b, lambda a, b: a.conj() @ b.T, lambda a, b: a[:, ::-1] @ b[::-1]):
+        np.testing.assert_allclose(f(pb.asarray(a), pb.asarray(b)), f(a, b), atol=1e-11)

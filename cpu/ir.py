@@ -6,6 +6,7 @@ numbers take the dtype of what they meet. No instruction carries a fast-math fla
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,7 @@ from pullback.core.dtypes import (
 Operand: TypeAlias = "Value | float"
 
 
+@functools.lru_cache(256)
 def type_name(dtype: DType, lanes: int = 1) -> str:
     """LLVM's name for `lanes` values of a real dtype."""
     name = traits(dtype).llvm_name

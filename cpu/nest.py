@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from pullback.compiler.region import Node, Region, Space
-from pullback.core.dtypes import is_float
+from pullback.core.dtypes import is_complex, is_float
 from pullback.core.spec import Shape
 from pullback.cpu.assembler import task_count
 from pullback.cpu.machine import processor
@@ -133,29 +133,36 @@ def _cycles(nodes: Sequence[Node]) -> float:
     return 2 + sum(12 if is_costly(node) else 0.5 for node in nodes)
 
 
-def _cost(dimension: Dimension, lanes: int, work: float) -> float:
-    """Cycles for each point, if vectors run along `dimension`."""
-    distances = map(abs, dimension.strides)
-    memory = sum(
-        0.5 if d == 0 else 2 if d == 1 else 1.5 * lanes if d < NEAR else 4 * lanes for d in distances
-    )
-    masked = _LOOP * (dimension.size % lanes > 0 and not processor().masks)
-    return (-(-dimension.size // lanes) * (work + memory) + _LOOP + masked) / dimension.size
+class _Costs(NamedTuple):
+    """What prices a choice of the vector dimension."""
+
+    lanes: int
+    work: float  # the cycles of one vector's arithmetic
+    streams: Sequence[int]  # for each pattern, the vectors that its accesses move
+
+    def along(self, dimension: Dimension) -> float:
+        """Cycles for each point."""
+        lanes, memory = self.lanes, 0.0
+        for distance, streams in zip(map(abs, dimension.strides), self.streams):
+            each = 0.5 if distance == 0 else 2 if distance == 1 else (1.5 if distance < NEAR else 4) * lanes
+            memory += streams * each
+        masked = _LOOP * (dimension.size % lanes > 0 and not processor().masks)
+        return (-(-dimension.size // lanes) * (self.work + memory) + _LOOP + masked) / dimension.size
 
 
 def _arranged(
-    region: Region, rows: list[Dimension], columns: list[Dimension], lanes: int, work: float
+    region: Region, rows: list[Dimension], columns: list[Dimension], costs: _Costs
 ) -> tuple[bool, list[Dimension], Dimension, list[Dimension]]:
     """`across`, and the outer, vector and inner dimensions."""
     kinds, reductions = {s.kind for s in region.sinks}, sum(node.kind == "reduce" for node in region.nodes)
     if not reductions and kinds <= {"store", "total"}:  # rows and columns mean nothing, so any order will do
         rest = rows + columns
-        best = rest.pop(min(reversed(range(len(rest))), key=lambda i: _cost(rest[i], lanes, work)))
+        best = rest.pop(min(reversed(range(len(rest))), key=lambda i: costs.along(rest[i])))
         return False, sorted(rest, key=lambda d: -min(filter(None, map(abs, d.strides)), default=0)), best, []
     if rows and columns and "columns" not in kinds:
         row_work = 15 * reductions + _cycles([node for node in region.nodes if node.per_row])
-        along = _cost(columns[-1], lanes, work) + row_work / math.prod(d.size for d in columns)
-        across = _cost(rows[-1], lanes, work) < along
+        along = costs.along(columns[-1]) + row_work / math.prod(d.size for d in columns)
+        across = costs.along(rows[-1]) < along
     else:
         across = not columns
     return (True, rows[:-1], rows[-1], columns) if across else (False, rows, columns[-1], columns[:-1])
@@ -172,13 +179,11 @@ def _tiled(dimensions: list[Dimension]) -> tuple[list[Dimension], Dimension, tup
     return rest, Dimension(len(dense), steps), tuple(tiles)
 
 
-def _runs_down(
-    region: Region, rows: list[Dimension], columns: list[Dimension], lanes: int, work: float
-) -> bool:
+def _runs_down(region: Region, rows: list[Dimension], columns: list[Dimension], costs: _Costs) -> bool:
     kinds = {sink.kind for sink in region.sinks} | {node.kind for node in region.nodes}
     if "columns" not in kinds or kinds & {"reduce", "row_store", "row_total"} or not (rows and columns):
         return False
-    return rows[-1].size >= _TILE and _cost(rows[-1], lanes, work) < _cost(columns[-1], lanes, work)
+    return rows[-1].size >= _TILE and costs.along(rows[-1]) < costs.along(columns[-1])
 
 
 def plan_loops(region: Region, space: Space, *, may_run_down: bool = True) -> Loops:
@@ -194,10 +199,14 @@ def plan_loops(region: Region, space: Space, *, may_run_down: bool = True) -> Lo
     lanes, work = processor().vector_bytes // widest, _cycles(region.nodes)
     if not rows and not columns:
         lanes, rows = 1, [Dimension(1, (0,) * len(patterns))]
-    if down := may_run_down and _runs_down(region, rows, columns, lanes, work):
+    streams = [0] * len(patterns)
+    for buffer, pattern, _ in accesses:
+        streams[pattern] += 1 + (buffer >= 0 and is_complex(region.buffers[buffer]))
+    costs = _Costs(lanes, work, streams)
+    if down := may_run_down and _runs_down(region, rows, columns, costs):
         across, outer, vector, inner = False, columns, rows[-1], rows[:-1]
     else:
-        across, outer, vector, inner = _arranged(region, rows, columns, lanes, work)
+        across, outer, vector, inner = _arranged(region, rows, columns, costs)
     position: int | None = next(i for i, dimension in enumerate(rows + columns) if dimension is vector)
     points = math.prod(space.rows + space.columns)
     long = points * _runs.get() >= _LONG
@@ -219,7 +228,7 @@ def plan_loops(region: Region, space: Space, *, may_run_down: bool = True) -> Lo
         math.prod(d.size for d in inner),
         vector.size,
     )
-    tasks = task_count(points * _cost(vector, lanes, work + 2 * len(accesses)))
+    tasks = task_count(points * costs._replace(lanes=lanes).along(vector))
     # Each outer block has its own partial sums of the columns, so there must be few of them.
     by_column = any(sink.kind == "columns" for sink in region.sinks)
     most = 1 if down else min(-(-count // _FEW_ROWS), _MAX_OUTER_BLOCKS) if by_column else count

@@ -11,6 +11,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from pullback.extend import DType, native
 
 Builder = native.Builder
@@ -106,6 +108,14 @@ def _starts(given: Pointer, first: Value, real: DType) -> tuple[list[Pointer], V
     return starts, step, part
 
 
+def _are_neighbours(starts: Sequence[Pointer], paired: bool) -> Value:
+    """Whether the lanes' numbers are one run in memory."""
+    found = starts[0].builder.value(paired, np.dtype(bool))
+    for lane, start in enumerate(starts[1:], 1):
+        found &= start.address == (starts[0] + 2 * lane).address
+    return found
+
+
 def _loaded(starts: Sequence[Pointer], at: Value, part: Value | None = None) -> Complex:
     """A number of each lane's signal. Its parts are neighbours, unless `part` is given."""
     if part is not None:
@@ -121,7 +131,11 @@ def _loaded(starts: Sequence[Pointer], at: Value, part: Value | None = None) -> 
 def write_gather(b: Builder, given: Pointer, buffer: Value, first: Value, real: DType, paired: bool) -> None:
     """Its words are the count of complex numbers, an address, the last signal, and the `Signals`."""
     x, (starts, step, part) = _buffer(buffer, real), _starts(given + 1, first, real)
-    with b.loop(0, given[0], once=True) as i:
+    dense, lanes = _are_neighbours(starts, paired), len(starts)
+    with b.when(dense), b.loop(0, given[0], once=True) as i:
+        both = (starts[0] + i * step).load(2 * lanes)
+        x[i] = Complex(*(both.shuffle(range(k, 2 * lanes, 2)) for k in (0, 1)))
+    with b.when(~dense), b.loop(0, given[0], once=True) as i:
         x[i] = _loaded(starts, i * step, None if paired else part)
 
 
@@ -129,7 +143,11 @@ def write_scatter(b: Builder, given: Pointer, buffer: Value, first: Value, real:
     """Its words are the table of where each term is, and then as those of `write_gather`."""
     x, order = _buffer(buffer, real), given[0].pointer(first.dtype)
     starts, step, part = _starts(given + 2, first, real)
-    with b.loop(0, given[1], once=True) as i:
+    dense, lanes = _are_neighbours(starts, paired), len(starts)
+    with b.when(dense), b.loop(0, given[1], once=True) as i:
+        re, im = x[order[i]]
+        (starts[0] + i * step).store(re.shuffle((k // 2 + k % 2 * lanes for k in range(2 * lanes)), im))
+    with b.when(~dense), b.loop(0, given[1], once=True) as i:
         re, im = x[order[i]]
         for lane, start in reversed(list(enumerate(starts))):  # so the last signal's own lane wins
             if paired:

@@ -17,6 +17,7 @@ from pullback.cpu.interpreter import Interpreter, peak_bytes, plan_step, results
 from pullback.cpu.segment import Native, Segment, routine_of
 from pullback.cpu.target import TARGET
 from pullback.ops import views
+from pullback.ops.callback import callback_op
 from pullback.ops.higher_order import HigherOrderPrimitive
 
 _native = MultiPrimitive("native")  # (*inputs, segment). Only the programs of this module hold it.
@@ -62,7 +63,8 @@ def _python_label(equation: Equation) -> str:
     programs = op.programs(equation.params) if isinstance(op, HigherOrderPrimitive) else []
     inner = (e for program in programs for e in schedule(program, TARGET).equations)
     forcing = dict.fromkeys(_python_label(e) for e in inner if not routine_of(e))
-    return f"python call {op.name}" + (f", because of ({'; '.join(forcing)})" if forcing else "")
+    name = equation.params["callback"].name if op is callback_op else op.name
+    return f"python call {name}" + (f", because of ({'; '.join(forcing)})" if forcing else "")
 
 
 class Compiled(Executable):

@@ -133,6 +133,7 @@ class _Point(NamedTuple):
 class _Kernel:
     def __init__(self, b: Builder, arguments: Pointer, region: Region, nest: Nest) -> None:
         self.b, self.arguments, self.region, self.nest = b, arguments, region, nest
+        b.hides_indices = True
         table = arguments[TABLE].pointer(int64)
         self.extents: Any = Extents._make(table[i] for i in range(len(Extents._fields)))
         offsets = table + len(Extents._fields)

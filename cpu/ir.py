@@ -277,6 +277,8 @@ class Builder:
         self.name = name
         self.parameters = [Value(self, int64, 1, f"%p{i}") for i in range(arity)]
         self.declarations: dict[str, str] = {}
+        # From LLVM's strength reduction, which takes a fifth of its time. It suits dense, simple addressing.
+        self.hides_indices = False
         self.rare = False  # whether what is being written seldom runs
         self._allocations: list[str] = []
         self._lines: list[str] = []
@@ -413,7 +415,7 @@ class Builder:
             index = counter.value
             if not once:
                 proceed(index < stop if step > 0 else index > stop)
-            yield index
+            yield self.pure(int64, 1, f"freeze {index}") if self.hides_indices else index
             counter.value = index + step
             if once:
                 proceed(index + step < stop if step > 0 else index + step > stop)

@@ -16,9 +16,10 @@ def _offsets(spread: Spread, lanes: int, live: Value | None) -> Sequence[Value |
     """One by one where LLVM would split a gather anyway, and then take each address out of a vector."""
     if not isinstance(spread, Value):
         return spread
-    if live is None and not processor().masks:
-        return [spread * lane for lane in range(lanes)]
-    return spread.builder.vector(range(lanes), int64) * spread
+    if processor().masks:
+        return spread.builder.vector(range(lanes), int64) * spread
+    # Dead lanes repeat the last live one.
+    return [spread * (lane if live is None else (live - 1).intrinsic("smin", lane)) for lane in range(lanes)]
 
 
 def gather(first: Pointer, spread: Spread, lanes: int, live: Value | None) -> Value:
@@ -32,5 +33,5 @@ def scatter(first: Pointer, spread: Spread | None, x: Value, live: Value | None)
     offsets = [0] if spread is None else _offsets(spread, x.lanes, live)
     if isinstance(offsets, Value):
         return first.store(x, live, offsets)
-    for lane, offset in enumerate(offsets):
+    for lane, offset in reversed(list(enumerate(offsets))):  # so that a live lane is the last to write
         first[offset] = x.shuffle([lane])

@@ -1,5 +1,7 @@
 """Built-in ops keep a loop in native code, and give there what they give eagerly."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -102,4 +104,4 @@ def test_explain_names_the_op_that_forces_python():
         return pb.scan(lambda _, x: (None, pb.sin(pb.pure_callback(np.sort, x, x))), None, xs)[1]
 
     text = pb.prepare(pb.make_program(f, np.zeros((3, 10)))).explain()
-    assert "python call scan, because of (python call callback)" in text
+    assert re.search(r"python call scan, because of \(python call .*pure_callback of sort\)", text)

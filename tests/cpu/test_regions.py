@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback.cpu import assembler, emit, machine, nest, runtime
+from pullback.cpu import assembler, emit, lanes, machine, nest, runtime
 from pullback.extend import Failure, guard
 from pullback.testing import assert_close, normal
 
@@ -62,7 +62,7 @@ def without_masks(monkeypatch):
     """Generate code as for a processor that has AVX2 or NEON, if this one has more."""
     host = machine.processor()
     plain = host._replace(features=host.features.replace("+avx512", "-avx512"))
-    for module in (machine, nest, emit):
+    for module in (machine, nest, emit, lanes):
         monkeypatch.setattr(module, "processor", lambda: plain)
     assembler._library.cache_clear()
     yield
@@ -150,7 +150,7 @@ def test_kernels_compile_for_neon(monkeypatch):
             sources.append(text)
             self.addresses = dict.fromkeys(names, 0)
 
-    for module in (nest, emit):
+    for module in (nest, emit, lanes):
         monkeypatch.setattr(module, "processor", lambda: arm)
     monkeypatch.setattr(assembler, "Library", Recording)
     monkeypatch.setattr(assembler, "_library", assembler._library.__wrapped__)

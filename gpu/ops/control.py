@@ -130,7 +130,8 @@ class _While:
 def plan_while(engine: CudaEngine, *operands: Spec, test: Program, body: Program) -> Step:
     loop = _While(engine, operands, test, body)
     label = f"while_loop {'on the device' if loop.capturable else 'on the host'} ({loop.step.label})"
-    return Step(loop.run, label, loop.scratch, loop.capturable, MIN_LAUNCHES + loop.step.launches)
+    launches, in_place = MIN_LAUNCHES + loop.step.launches, dict(enumerate(range(loop.consts, len(operands))))
+    return Step(loop.run, label, loop.scratch, loop.capturable, launches, overwrites=in_place)
 
 
 def plan_cond(engine: CudaEngine, *operands: Spec, branches: tuple[Program, Program]) -> Step:

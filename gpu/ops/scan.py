@@ -150,4 +150,5 @@ def plan(
 ) -> Step:
     scan = _Scan(engine, body, consts, carries, length, reverse)
     label = f"scan of {length} x ({scan.step.label}){', replayed' * scan.replayed}"
-    return Step(scan.run, label, scan.scratch, scan.unrolled, length * scan.launches)
+    in_place = {ring.carries[0]: consts + ring.carries[0] for ring in scan.rings if ring.size == 1}
+    return Step(scan.run, label, scan.scratch, scan.unrolled, length * scan.launches, overwrites=in_place)

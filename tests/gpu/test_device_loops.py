@@ -139,3 +139,20 @@ def test_an_update_in_a_loop_does_not_copy_the_carry(engine):
     assert float(pb.sum(compiled(x))) == 59 and float(pb.sum(x)) == 0
     assert "temporaries" in (text := pb.prepare(pb.make_program(f, x), engine).explain())
     assert int(text.partition("temporaries ")[2].partition(" ")[0].replace(",", "")) < x.nbytes / 8
+
+
+def test_an_inner_loop_may_take_over_its_first_carry(device):
+    def f(x):
+        def turn(state):
+            count, a, b = state
+            a, b = pb.scan(lambda c, _: ((c[0] + c[1], c[1] * 0.5), None), (a, b), length=3)[0]
+            return count + 1, a, b
+
+        kept = x + 1
+        _, a, b = pb.while_loop(lambda state: state[0] < 2, turn, (0, kept, x * 2))
+        return a, b, kept
+
+    x = pb.ones(1 << 15, device=device)
+    compiled = pb.jit(f)
+    for _ in range(4):
+        assert [set(y.tolist()) for y in (*compiled(x), x)] == [{5.9375}, {1 / 32}, {2}, {1}]

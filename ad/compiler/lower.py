@@ -84,7 +84,7 @@ class _Lowering:
             if axis:
                 index -= self.steps(place, inner[axis - 1]) * window.shape[axis]
             total += index * stride
-        return self.graph.lift(total)
+        return self.graph.lift(total.astype(uint64))
 
     def compute(self, member: Member) -> Value:
         op, graph = member.equation.op, self.graph
@@ -169,7 +169,7 @@ class _Lowering:
             return a
         if loads[0] and loads[1] and loads[0][0] is loads[1][0]:
             position = scalar.where(test, self.position(loads[0][1]), self.position(loads[1][1]))
-            return self.lookup(loads[0][0], graph.lift(position))
+            return self.lookup(loads[0][0], graph.lift(position.astype(uint64)))
         first, second = (graph.nodes[value.parts[0]] for value in (a, b))
         if len(a.parts) > 1 or first.kind != "map" or first._replace(args=second.args) != second:
             return None

@@ -34,6 +34,8 @@ class Node(NamedTuple):
     | guard  | x, bad, detail | (slot, poisons) | x; if bad, `Space.failures[slot]` is recorded, and the  |
     |        |                |                 | value is NaN (0 if not a float) when `poisons` is set   |
 
+    A lookup at an unsigned position may give any value where that is out of range.
+
     A node is `per_row` if it is the same in every column. `reduce` may be given such a node, and then
     counts it once per column. Maxima and minima propagate NaN.
     """

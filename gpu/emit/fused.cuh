@@ -13,6 +13,17 @@ template <class T> T zdiv(T a, T b) {
   return y != y && (a == 0 || isinf(b)) ? T(0) : y;
 }
 
+inline __noinline__ double plain_divide(double a, double b) { return a / b; }
+
+// Exactly a / b. All quotients by one b share its reciprocal, and a zero does not take the slow path, as it does
+// in the compiler's division. The remainder is exact, and one correction by it gives the rounded quotient.
+inline double divide_by_scalar(double a, double b) {
+  const double r = __drcp_rn(b), q = __dmul_rn(a, r);
+  const bool plain_divisor = fabs(b) > 0x1p-100 && fabs(b) < 0x1p100;
+  if (plain_divisor && fabs(q) > 0x1p-800 && fabs(q) < 0x1p800) return fma(fma(-q, b, a), r, q);
+  return plain_divisor && a == 0 ? q : plain_divide(a, b);
+}
+
 inline float reciprocal(float x) {  // within 1 ulp; subnormals count as zero, in and out
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

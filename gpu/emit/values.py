@@ -77,6 +77,8 @@ class ValueWriter(Text):
     def mapped(self, number: int, args: Sequence[str], quick: bool = False) -> str:
         node = self.nodes[number]
         (op, template), dtype = node.detail, self.nodes[node.args[-1]].dtype
+        if op is scalar.divide and dtype is dt.float64 and self.nodes[node.args[1]].kind == "scalar":
+            template = "divide_by_scalar({0}, {1})"
         template = _QUICK.get((op, dtype), template) if quick else template
         return formatted(unfused(template, dtype, self.uses[number]), args, dtype, node.dtype)
 
@@ -99,7 +101,10 @@ class ValueWriter(Text):
             value = self.element(source) if node.per_row else f"load{source}[k].v[j]"
         elif node.kind == "lookup":
             last = self.parameter(f"last{buffer}", self.sizes[buffer] - 1)
-            value = f"b{buffer}[I(max(0ll, min({args[0]}, pb::i64({last}))))]"
+            if self.nodes[node.args[0]].dtype is dt.uint64:
+                value = f"b{buffer}[min(U({args[0]}), U({last}))]"
+            else:
+                value = f"b{buffer}[I(max(0ll, min({args[0]}, pb::i64({last}))))]"
         else:
             value = f"b{buffer}"
         return f"{value}.{('re', 'im')[part]}" if dt.is_complex(self.buffers[buffer]) else value

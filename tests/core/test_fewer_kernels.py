@@ -81,6 +81,17 @@ def test_the_variance_of_short_columns_is_one_kernel(device):
     assert_close(pb.prepare(pb.make_program(lambda x: pb.var(x, 0), x), device).run(x), x.var(0))
 
 
+@pytest.mark.parametrize("divisor", [3.0, 12.0, 9.2, -0.7, 2 - 2.0**-52, 1 + 2.0**-52, 1e-40, 1e305, 3e-310])
+def test_a_quotient_by_a_number_is_rounded_correctly(divisor, device):
+    x = np.random.default_rng(0).integers(-(2**63), 2**63, 1 << 16).view(np.float64)
+    x[:5] = 0, -0.0, np.inf, -np.inf, 5e-324
+    with np.errstate(all="ignore"):
+        wanted = x / divisor
+    got = np.asarray(pb.prepare(pb.make_program(lambda x: x / divisor, x), device).run(x).to_device("cpu"))
+    np.testing.assert_array_equal(got, wanted)
+    assert (np.signbit(got) == np.signbit(wanted))[:5].all()
+
+
 def test_a_checkpoint_is_not_computed_again_in_the_forward_kernel():
     def loss(x, w):
         for _ in range(4):

@@ -145,6 +145,20 @@ def sqrt(x: ArrayLike, /) -> Tensor:
     return roots.square_root(x, y) if isinstance(x, Tracer) and x.dtype is y.dtype else y
 
 
+def _steep_at_one(op: Elementwise) -> Unary:
+    """The inverse of a function that is flat where it is 1 or -1, as `cos` is."""
+    plain = _unary(op)
+
+    def function(x: ArrayLike, /) -> Tensor:
+        y = plain(x)
+        return roots.steep(y, x, lambda: (x == 1) | (x == -1)) if isinstance(x, Tracer) else y
+
+    return _named(function, op, "each element")
+
+
+acos, acosh, asin = map(_steep_at_one, (scalar.acos, scalar.acosh, scalar.asin))
+
+
 def hypot(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
     """`sqrt(x1**2 + x2**2)`, with no overflow on the way. At the origin it behaves as `abs` does."""
     if not (isinstance(x1, Tracer) or isinstance(x2, Tracer)):
@@ -173,7 +187,13 @@ def pow(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
         x1 = x1 if is_number(x1) else beside(x1, x2)
         if dt.is_integer(common_dtype([x1, x2])):
             x2 = guard(x2, operand(x2) < 0, _FRACTION, x2).weakened()
-    return apply(scalar.pow, x1, x2)
+    y = apply(scalar.pow, x1, x2)
+    if not isinstance(x1, Tracer) or y.derivative_order < 2 or (type(x2) in (int, float) and not 0 < x2 < 1):
+        return y
+    exponent = beside(x2, x1)
+    if not dt.is_float(exponent.dtype):
+        return y
+    return roots.steep(y, x1, lambda: (x1 == 0) & (exponent > 0) & (exponent < 1))
 
 
 def greater(x1: ArrayLike, x2: ArrayLike, /) -> Tensor:
@@ -280,9 +300,6 @@ def _detached(leaf: Any) -> Any:
 
 
 if TYPE_CHECKING:  # type checkers and editors cannot follow the table, and take their hints from here
-    acos: Unary
-    acosh: Unary
-    asin: Unary
     asinh: Unary
     atan: Unary
     atanh: Unary

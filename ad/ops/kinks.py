@@ -26,9 +26,10 @@ Tangents = Sequence[Tensor | None]
 
 _AT_KINK = Failure(
     DerivativeWarning,
-    "a second derivative was taken exactly where abs, hypot, sqrt, std or a norm is 0, along a direction "
-    "that moves it. The slope there counts as 0, so the result may be wrong even if the whole function is "
-    "smooth. Write it in the square (abs(x)**2, sum_of_squares), with a series near 0 if need be",
+    "a second derivative was taken exactly where abs, hypot, std, a root or a norm is 0 (or at acos, acosh "
+    "or asin of 1), along a direction that may move it. The slope there counts as 0, so the result may be "
+    "wrong even if the whole function is smooth. Write it in the square (abs(x)**2, sum_of_squares), with a "
+    "series near 0 if need be",
 )
 
 
@@ -44,10 +45,16 @@ class Watch(NamedTuple):
 def watched(y: Tensor, watches: Sequence[Watch]) -> Tensor:
     for x, at, flat, unseen in watches:
         if x.derivative_order and x.size and at.size:
-            shape = broadcast_shapes("kinked", x.shape, at.shape)
-            at = views.reshaped(at, (1,) * (len(shape) - at.ndim) + at.shape)
-            y = kink(y, views.broadcasted(x, shape), at, flat=flat, unseen=unseen)
+            y = kink(y, x, in_shape_of(x, at), flat=flat, unseen=unseen)
     return y
+
+
+def in_shape_of(x: Tensor, at: Tensor) -> Tensor:
+    """For each element of `x`, whether `at`, which broadcasts against it, holds anywhere over it."""
+    everywhere = views.broadcasted(at, broadcast_shapes("kinked", at.shape, x.shape))
+    return (
+        everywhere if everywhere.shape == x.shape else sum_to_shape(everywhere.astype(dt.int64), x.shape) != 0
+    )
 
 
 def is_zero(x: Tensor) -> Tensor:

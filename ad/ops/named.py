@@ -27,6 +27,7 @@ from pullback.ops.scalar import (
     sign,
     signbit,
     sqrt,
+    stop_gradient,
     trunc,
     where,
 )
@@ -64,6 +65,7 @@ __all__ = [
     "sign",
     "signbit",
     "sqrt",
+    "stop_gradient",
     "trunc",
     "where",
     "while_loop",

@@ -16,7 +16,6 @@ from typing import NamedTuple
 from pullback.core import dtypes as dt
 from pullback.core.primitive import AnyOp, Params, Primitive
 from pullback.core.program import Atom, Program, Var
-from pullback.core.spec import broadcast_shapes
 from pullback.core.staging import is_literal, is_staging
 from pullback.core.tensor import Tensor, Tracer
 from pullback.ops import assemble, gather, scalar, views
@@ -24,12 +23,14 @@ from pullback.ops.call import call
 from pullback.ops.contract import contract_op
 from pullback.ops.cumulative import cumulative_sum
 from pullback.ops.higher_order import per_program
-from pullback.ops.kinks import Watch, is_zero, kink, watched
-from pullback.ops.reduce import reduce_sum, sum_to_shape
+from pullback.ops.kinks import Watch, in_shape_of, is_zero, kink, watched
+from pullback.ops.reduce import reduce_sum
 
 _MAX_DEPTH = 48  # ops that a trail goes back, and so keeps the operands of alive
 _MAX_STEPS = 64  # tensors that one search visits; each may add a mask and a kink to the program
-_NEAR = 4  # ops that a search goes back if it only looks for visible squares
+_NEAR = 6  # ops that a search goes back if it only looks for visible squares
+
+_IRRATIONAL = 0.5**0.5  # a weight that no program is likely to cancel
 
 _TRACED = Tracer, Var
 _SCALINGS = scalar.multiply, scalar.zmul
@@ -41,7 +42,11 @@ _LOGARITHMS = scalar.log, scalar.log2, scalar.log10, scalar.acos, scalar.acosh  
 _FILLS = assemble.concatenate, assemble.unslice, assemble.update_slice, gather.scatter_add, gather.scatter_set
 _REARRANGING = views.reshape, views.transpose, reduce_sum  # their transposes take a mask as it is
 _SUMS = frozenset([*_FILLS, *_REARRANGING, views.broadcast, views.slice_, gather.gather, cumulative_sum])
-_STARTS = frozenset([scalar.square, scalar.where, contract_op, scalar.multiply, *_EXTREMA, *_FILLS])
+_LINEAR = frozenset(
+    [*_SUMS, *_EXTREMA, scalar.where, scalar.add, scalar.subtract, scalar.negative, scalar.real, scalar.cast]
+)
+_STEPS = scalar.stop_gradient, scalar.floor, scalar.ceil, scalar.trunc, scalar.floor_divide, scalar.sign
+_STARTS = frozenset([*_STEPS, scalar.square, scalar.where, contract_op, scalar.multiply, *_EXTREMA, *_FILLS])
 _SHIFTS = frozenset([scalar.add, scalar.subtract])
 _RECORDED = frozenset([*scalar.PUBLIC, scalar.cast, *_SCALINGS, *_QUOTIENTS, *_STARTS, *_SUMS])
 
@@ -79,7 +84,7 @@ def recorded(op: Primitive, *operands: Tensor, **params: object) -> Tensor | Non
             return None
     elif op in _SHIFTS and not (is_literal(operands[0]) or is_literal(operands[1])):
         # A difference of two is where most zeros come from, and no trail tells whether they move together.
-        if depth < 0 or op is scalar.subtract:
+        if depth < 0 or (op is scalar.subtract and not squared):
             return None
     elif depth < 0 and not op.starts_form:
         return None
@@ -145,6 +150,8 @@ def _call(*operands: Tensor, program: Program) -> Sequence[Tensor] | None:
         return None
     if is_staging():
         return tuple(program.evaluate(*operands))
+    if program.has_effects:
+        return None
     results = call.dispatch(*operands, program=program)  # compiled; only a root will ask for its ops
     bare = [_bare(x) for x in operands]
     for index, y in enumerate(results):
@@ -202,25 +209,38 @@ def _search(start: _Lead) -> list[Watch]:
 
 
 def _back(origin: Origin, lead: _Lead) -> Iterator[_Lead | Watch]:
-    """One op back along a trail."""
+    """One op back along a trail.
+
+    A watch fires only if both derivatives reach its tensor. So what an op's own curvature adds is watched on
+    its result, or on all its operands together: in a mixed derivative, each may be reached by just one.
+    """
     op, operands, params = origin[:3]
     y, at, reach = lead
-    nearer = reach and reach - 1
+    nearer, moving = reach and reach - 1, [x for x in operands if _moves(x)]
+    if op in _STEPS and not (op is scalar.sign and dt.is_complex(y.dtype)):
+        return  # no derivative passes
     if op is call:
         yield lead._replace(x=params["program"].evaluate(*operands)[origin.result])
     elif op is scalar.square or op in _SCALINGS:
-        yield from _factors(operands[0], operands[-1], at, nearer)
+        yield from _factors(operands[0], operands[-1], _Lead(y, at, nearer))
     elif op is contract_op:
-        yield from _terms(origin, _in_shape_of(y, at), nearer)
-    elif reach and (op in _LOGARITHMS or (op in _SHIFTS and any(map(is_literal, operands)))):
-        # As in `1 - cos(x)`, a constant has cancelled, and the rest may be at its peak.
-        yield from (_Lead(x, at & ~is_zero(x), None) for x in operands if x.derivative_order)
-    elif reach is None or any(map(_shows_more, operands)):
-        for x, mask in _sources(origin, y, at):
-            if reach is None:
-                yield _Lead(x, mask, None)
-            elif _shows_more(x):
-                yield _Lead(x, mask & is_zero(x), nearer)
+        yield from _terms(origin, _Lead(y, in_shape_of(y, at), nearer))
+    elif reach is not None:
+        if op in _LOGARITHMS or (op in _SHIFTS and any(map(is_literal, operands))):
+            # As in `1 - cos(x)`, a constant has cancelled, and the rest may be at its peak.
+            yield from (_Lead(x, at & ~is_zero(x), None) for x in moving)
+        elif any(map(_shows_more, operands)):
+            sources = _sources(origin, y, at)
+            yield from (_Lead(x, mask & is_zero(x), nearer) for x, mask in sources if _shows_more(x))
+    elif op in _LINEAR:
+        yield from (_Lead(x, mask, None) for x, mask in _sources(origin, y, at))
+    elif op in _QUOTIENTS:
+        stays = is_zero(operands[0])
+        yield from (_Lead(operands[0], at & stays, None), Watch(_bare(y), at & ~stays, flat=True))
+    elif len(moving) == 1:
+        yield from (Watch(moving[0], at), _Lead(moving[0], at, None))
+    else:
+        yield Watch(_bare(y), at, flat=True)
 
 
 def _sources(origin: Origin, y: Tensor, at: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -229,10 +249,10 @@ def _sources(origin: Origin, y: Tensor, at: Tensor) -> Iterator[tuple[Tensor, Te
     assert op is not None
     if op in _REARRANGING:
         (x,) = operands
-        yield x, op.transpose_rules[0](_in_shape_of(y, at), x.spec, **params) if at.ndim else at
+        yield x, op.transpose_rules[0](in_shape_of(y, at), x.spec, **params) if at.ndim else at
         return
     if op in _SUMS:
-        ((linear, rule),), ones = op.transpose_rules.items(), _in_shape_of(y, at).astype(y.dtype)
+        ((linear, rule),), ones = op.transpose_rules.items(), in_shape_of(y, at).astype(y.dtype)
         if isinstance(linear, int):
             counts = [rule(ones, operands[0].spec, *operands[1:], **params)]
         else:
@@ -246,8 +266,6 @@ def _sources(origin: Origin, y: Tensor, at: Tensor) -> Iterator[tuple[Tensor, Te
             yield x, at & (operands[0] if i == 1 else ~operands[0])
         elif op in _EXTREMA:
             yield x, at & (x == y)
-        elif op in _QUOTIENTS and i == 1:
-            yield x, at & ~is_zero(operands[0])
         else:
             yield x, at
 
@@ -256,18 +274,27 @@ def _moves(x: Tensor) -> bool:
     return x.derivative_order > 0 and dt.is_inexact(x.dtype)
 
 
-def _factors(a: Tensor, b: Tensor, at: Tensor, reach: int | None) -> Iterator[_Lead | Watch]:
+def _either(a: Tensor, b: Tensor) -> Tensor:
+    """What moves if one of them does."""
+    return a if a is b else scalar.add(_bare(a), scalar.zmul.lifted(_bare(b), _IRRATIONAL))
+
+
+def _factors(a: Tensor, b: Tensor, lead: _Lead) -> Iterator[_Lead | Watch]:
     """`(ab)'' = a''b + 2a'b' + ab''`, of which only the middle term is left where both are 0."""
-    if a.derivative_order and b.derivative_order:
-        both = at & is_zero(a) if a is b else at & is_zero(a) & is_zero(b)
-        yield from (Watch(a, both), _Lead(a, both, _NEAR if reach is None else reach))
-    if a is b:
-        if reach is None:  # a square that is not 0 has been cancelled
-            yield Watch(_bare(a), at & ~is_zero(a), flat=True)
+    y, at, reach = lead
+    if not (a.derivative_order and b.derivative_order):
+        x, factor = (a, b) if a.derivative_order else (b, a)
+        yield _Lead(x, at if is_literal(factor) and factor.data else at & ~is_zero(factor), reach)
         return
-    for x, other in (a, b), (b, a):
-        if x.derivative_order and (reach is None or _shows_more(x)):
-            yield _Lead(x, at if is_literal(other) and other.data else at & ~is_zero(other), reach)
+    both = at & is_zero(a) if a is b else at & is_zero(a) & is_zero(b)
+    if alike := a.spec is b.spec:
+        yield from (Watch(_either(a, b), both), _Lead(a, both, _NEAR if reach is None else reach))
+    if reach is None:  # a product that is not 0 has been cancelled
+        cancelled = at & ~is_zero(y)
+        yield Watch(_bare(y), cancelled if alike else cancelled | both, flat=True)
+    for x, other in [] if a is b else [(a, b), (b, a)]:
+        if reach is None or _shows_more(x):
+            yield _Lead(x, at & is_zero(x) & ~is_zero(other), reach)
 
 
 def _shows_more(x: Tensor) -> bool:
@@ -276,28 +303,27 @@ def _shows_more(x: Tensor) -> bool:
     return type(origin) is Origin and (origin.squared or origin.op in _SHIFTS or origin.op in _LOGARITHMS)
 
 
-def _terms(origin: Origin, at: Tensor, reach: int | None) -> Iterator[_Lead | Watch]:
-    """As `_factors`, for a contraction."""
-    (a, b), params = origin.operands, origin.params
-
-    def met(side: int, others: Tensor) -> Tensor:
-        """The elements of one operand that meet some of `others` in a sum that `at` marks."""
-        pair = (a.spec, others.astype(b.dtype)) if side == 0 else (others.astype(a.dtype), b.spec)
-        return ~is_zero(contract_op.transpose_rules[side](at.astype(a.dtype), *pair, **params))
-
-    if reach is not None and not _may_be_square(contract_op, (a, b), params):
+def _terms(origin: Origin, lead: _Lead) -> Iterator[_Lead | Watch]:
+    """As `_factors`, for a contraction: of two alike, or of squares and their weights."""
+    (a, b), params, (y, at, reach) = origin.operands, origin.params, lead
+    is_square = _may_be_square(contract_op, (a, b), params)
+    if reach is not None and not is_square:
         return
-    if a.derivative_order and b.derivative_order:
-        yield Watch(a, met(0, is_zero(b)) & is_zero(a))
-    for side, (x, other) in enumerate([(a, b), (b, a)]):
-        if x.derivative_order and reach is None:
-            mask = met(side, ~is_zero(other))
-            yield _Lead(x, mask, None) if _is_product(x) else Watch(x, mask, flat=True)
-
-
-def _in_shape_of(y: Tensor, at: Tensor) -> Tensor:
-    """For each element of `y`, whether `at`, which broadcasts against it, holds anywhere over it."""
-    if at.shape == y.shape:
-        return at
-    everywhere = views.broadcasted(at, broadcast_shapes("kinked", at.shape, y.shape))
-    return sum_to_shape(everywhere.astype(dt.int64), y.shape) != 0
+    side = int(not _is_product(a) and _is_product(b))  # of the operand that must be 0 for all to stay so
+    x, ones = origin.operands[side], [views.broadcasted(views.literal(1, z.dtype), z.shape) for z in (a, b)]
+    pair = (a.spec, ones[1]) if side == 0 else (ones[0], b.spec)
+    summed = ~is_zero(contract_op.transpose_rules[side](at.astype(y.dtype), *pair, **params))
+    if _is_product(x):
+        yield _Lead(x, summed, reach)
+        moved = [(~is_zero(z)).astype(y.dtype) if z is x else one for z, one in zip((a, b), ones)]
+    elif a.spec is b.spec:
+        yield Watch(_either(a, b), summed & is_zero(a) & is_zero(b))
+        moved = [(~(is_zero(a) & is_zero(b))).astype(y.dtype), ones[1]]
+    else:
+        yield from (
+            Watch(a, summed & is_zero(a)),
+            *([Watch(_bare(y), at, flat=True)] if reach is None else []),
+        )
+        return
+    if reach is None:
+        yield Watch(_bare(y), at & ~is_zero(contract_op(*moved, **params)), flat=True)

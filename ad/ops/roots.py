@@ -86,6 +86,13 @@ def square_root(x: Tensor, y: Tensor) -> Tensor:
     return _root("sqrt", y, [x], square, watches if y.derivative_order > 1 else None)
 
 
+def steep(y: Tensor, x: Tensor, at: Thunk) -> Tensor:
+    """`y`, declared to be like a root of `x` where `at()` holds: a second derivative there warns."""
+    if y.derivative_order < 2 or not x.derivative_order or isinstance(x.form, Root):  # that has its own kinks
+        return y
+    return watched(y, origins.watches(x, at()))
+
+
 def _root(
     name: Hashable, value: Tensor, xs: Sequence[Tensor], square: Thunk, watches: Watches | None
 ) -> Tensor:

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import pullback as pb
+from pullback.compiler.simplify import simplify
+from pullback.ops import scalar
 from pullback.testing import assert_close
 
 pytestmark = pytest.mark.filterwarnings("error::pullback.DerivativeWarning")
@@ -46,7 +48,9 @@ FLAT = {
 }
 
 
-@pytest.mark.parametrize("name", FLAT)
+@pytest.mark.parametrize(
+    "name", ["jit", *(pytest.param(name, marks=pytest.mark.slow) for name in FLAT if name != "jit")]
+)
 def test_a_flat_zero_warns(name, device):
     for hessian in hessians(lambda x: pb.cos(pb.sqrt(FLAT[name](x)))):
         with pytest.warns(pb.DerivativeWarning):
@@ -60,6 +64,11 @@ def test_a_flat_zero_warns(name, device):
         pb.checkpoint(pb.sqrt),
         lambda u: pb.vmap(pb.sqrt)(u[None])[0],
         lambda u: u ** np.float64(0.5),
+        lambda u: u**0.25,
+        lambda u: u ** pb.asarray(0.5),
+        lambda u: pb.acos(1 - u),
+        lambda u: pb.acosh(1 + u),
+        lambda u: pb.asin(u - 1),
         pb.abs,
         lambda u: pb.hypot(u, 0.0),
         lambda u: pb.linalg.norm(u[None]),
@@ -69,6 +78,30 @@ def test_a_flat_zero_warns(name, device):
 def test_any_root_of_a_flat_zero_warns(root, flat, device):
     with pytest.warns(pb.DerivativeWarning):
         pb.hessian(lambda x: pb.exp(root(flat(x))))(pb.zeros(2)).tolist()
+
+
+@pytest.mark.parametrize(
+    "flat",
+    [
+        lambda x, y: 2 - 2 * pb.cos(x[0] + y[0]),
+        lambda x, y: x[0] * y[0],
+        lambda x, y: x @ y,
+        lambda x, y: x @ x + y @ y + (x + 1) @ (y + 1) + -pb.sum(x + y + 1),
+    ],
+)
+def test_a_mixed_derivative_at_a_flat_zero_warns(flat, device):
+    for outer, inner in MODES:
+        mixed = outer(inner(lambda x, y: pb.cos(pb.sqrt(flat(x, y)))), 1)
+        with pytest.warns(pb.DerivativeWarning):
+            pb.jit(mixed)(pb.zeros(2), pb.zeros(2)).tolist()
+
+
+def test_roots_stay_quiet_away_from_their_steep_points(device):
+    def f(x):
+        return pb.sum(pb.acos(x) + (x + 1) ** 0.25 + x ** pb.asarray([2.0, 0.5]))
+
+    want = pb.jacfwd(lambda x: -((1 - x * x) ** -0.5) + 0.25 * (x + 1) ** -0.75)(x := pb.asarray([0, 0.25]))
+    assert_close(pb.hessian(f)(x), want + pb.diag(pb.asarray([2.0, -2.0])))
 
 
 def differences(x):
@@ -91,6 +124,7 @@ DISTANCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DISTANCES)
 def test_the_diagonal_of_distances_is_exact_and_quiet(name, device):
     x = pb.asarray([[0.5, 1], [3, 4]])
@@ -130,3 +164,31 @@ def test_running_a_program_again_adds_no_kinks():
     program = pb.make_program(pb.grad(normalized), np.ones(3))
     again = pb.make_program(program.evaluate, np.ones(3))
     assert len(again.equations) <= len(program.equations) < 500
+
+
+@pytest.mark.parametrize(
+    "operand", [lambda x, w: x * w, lambda x, w: 2 - 2 * pb.cos(x + w), lambda x, w: x / (1 + w * w)]
+)
+def test_a_first_derivative_pays_nothing_for_the_watches(operand):
+    def steps(root):
+        gradient = pb.grad(lambda x, w: pb.sum(pb.sin(root(operand(x, w)))), (0, 1))
+        return len(
+            simplify(pb.make_program(gradient, np.ones((5, 3)), np.ones(3)), pb.BackendKind.CPU).equations
+        )
+
+    assert (steps(pb.sqrt), steps(pb.abs)) == (steps(scalar.sqrt), steps(scalar.abs))
+
+
+@pytest.mark.parametrize("stop", [pb.stop_gradient, pb.floor, pb.sign])
+def test_a_trail_ends_where_derivatives_do(stop):
+    def f(x):
+        opaque = pb.pure_callback(np.sin, x, x)  # it has no derivative
+        return pb.sum(x * x * pb.cos(pb.sqrt(stop(opaque * opaque))))
+
+    assert_close(pb.jacrev(pb.grad(pb.jit(f)))(pb.zeros(2)), 2 * np.eye(2))
+
+
+def test_a_search_does_not_repeat_a_programs_effects(capsys):
+    noisy = pb.jit(lambda x: (pb.debug.print("ran"), squares(x))[1])
+    pb.jvp(pb.grad(lambda x: pb.sqrt(noisy(x))), (pb.ones(2),), (pb.ones(2),))
+    assert capsys.readouterr().out == "ran\n"

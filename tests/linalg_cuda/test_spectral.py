@@ -15,6 +15,7 @@ from linalg_cuda.support import (
 )
 
 from pullback.linalg import primitives
+from pullback.linalg.cuda.copies import copy
 
 pytestmark = [pytest.mark.gpu, every_dtype]
 
@@ -54,7 +55,7 @@ def check_svd(a, modes=("reduced", "complete")):
     assert_close(alone[:, None], s[:, None], a.dtype)
 
 
-@pytest.mark.parametrize("n", [0, 1, 2, 3, 5, 8, 13, 16, 27, 32, 33, 64, 65, 520])
+@pytest.mark.parametrize("n", [0, 1, 2, 3, 5, 8, 13, 16, 27, 32, 33, 64, 65, 128, 129, 301, 512, 520])
 def test_eigh(n, dtype):
     check_eigh(normal(dtype, 9 if n < 20 else 2, n, n))
 
@@ -63,6 +64,18 @@ def test_eigh(n, dtype):
 def test_eigh_of_awkward_matrices(n, dtype):
     a = awkward(dtype, n, n)
     check_eigh(np.concatenate([a, a[:-2] @ adjoint(a[:-2])]))
+
+
+@pytest.mark.parametrize(("count", "n"), [(2, 100), (2, 300), (17, 150), (17, 300)])
+def test_a_middling_eigh_passes_its_check_at_once(count, n, dtype, monkeypatch):
+    """With nothing to do it again, a failure stays in `info`."""
+    monkeypatch.setattr("pullback.linalg.cuda.eigh.redo_eigh", lambda a, *_: copy(a, a))
+    basis = np.linalg.qr(wide(normal(dtype, n, n)))[0]
+    spectra = np.arange(n) // 40, np.logspace(0, -20, n), 1 + np.finfo(dtype).eps * np.arange(n)
+    glued = np.diag(abs(np.arange(n) % 21 - 10.0)) + np.diag(np.where(np.arange(1, n) % 21, 1, 1e-9), -1)
+    hard = [glued, *(basis * s @ adjoint(basis) for s in spectra)]
+    for start in range(0, len(hard), count):
+        check_eigh(np.stack([hard[(start + i) % len(hard)] for i in range(count)]).astype(dtype))
 
 
 @pytest.mark.parametrize("n", [130, 520])

@@ -51,13 +51,38 @@ template <class T> struct Message {
   T product, entry;
 };
 
+// A sum over a block, for the warps from `first` to before `stop`, which alone have terms. It meets once, so two
+// sums in a row need their own `partials`. Shuffles are what a step mostly waits for, and this takes few.
+template <class T> T sum_of_warps(T x, T* partials, int first, int stop) {
+  int warp = threadIdx.x / 32;
+  bool mine = warp >= first && warp < stop;
+  if (mine) x = warp_sum(x, 32);
+  if (mine && threadIdx.x % 32 == 0) partials[warp] = x;
+  __syncthreads();
+  T sums[2] = {T(0), T(0)};
+  if (mine) {
+#pragma unroll
+    for (int other = 0; other < 16; ++other)
+      if (other >= first && other < stop) sums[other % 2] += partials[other];
+  }
+  return sums[0] + sums[1];
+}
+
+// Sums four values over a warp at once. The lanes of each quarter get one of the totals.
+template <class T> T quartered_sum(const T (&x)[4]) {
+  bool upper = threadIdx.x & 16, odd = threadIdx.x & 8;
+  T first = (upper ? x[2] : x[0]) + shuffle_xor(upper ? x[0] : x[2], 16);
+  T second = (upper ? x[3] : x[1]) + shuffle_xor(upper ? x[1] : x[3], 16);
+  return warp_sum((odd ? second : first) + shuffle_xor(odd ? first : second, 8), 8);
+}
+
 // a = Q t Q^H as in hetd2, from the lower triangle of matrices that `normalize` has scaled. A cluster takes one.
 //
 // Its blocks deal out the columns, and keep the last `kept` of theirs in shared memory and the rest in `spilled`.
 // Each block has a thread for every row, with which it finds each reflection for itself. One pass over the columns
 // then makes the previous update and the next product, so the blocks meet once a step.
 //
-// Column k of `reflections` gets the whole of v. `leaves` gets the diagonal of t, torn apart at every entry of
+// Column k of `reflections` gets v below row k. `leaves` gets the diagonal of t, torn apart at every entry of
 // `couplings`, the one below it. Both are padded to `size`, with values above all others that nothing couples to.
 template <class T, int Blocks>
 __global__ CLUSTER(Blocks) __launch_bounds__(512) void tridiagonalize(
@@ -85,39 +110,40 @@ __global__ CLUSTER(Blocks) __launch_bounds__(512) void tridiagonalize(
 
   T v = T(0), tau = T(0);
   R diagonal = 0, above = 0, below = 0;
-  __shared__ R head[2];
+  __shared__ T head, dots[16];
+  __shared__ R tails[16];
 #pragma unroll 1
   for (int k = 0; k < n; ++k) {
     const Message<T>* inbox = inboxes + k % 2 * n;
     bool live = me >= k && me < n;
+    int first = k / 32, stop = (n + 31) / 32;
     T p = live ? tau * inbox[me].product : T(0);
-    T shift = tau * R(-0.5) * team.sum(conj(p) * v), w = multiply_add(shift, v, p);
+    T shift = tau * R(-0.5) * sum_of_warps(conj(p) * v, dots, first, stop), w = multiply_add(shift, v, p);
     T x = live ? inbox[me].entry - v * conj(tau * inbox[k].product + shift) - w : T(0);
     if (me == k) diagonal = real(x);
     if (k == n - 1) break;
-    if (me == k + 1) head[0] = real(x), head[1] = imag(x);
-    R tail = team.sum(me > k + 1 ? abs2(x) : R(0));
-    if (team.size == 32) __syncwarp();
-    T top = T(head[0]);
-    if constexpr (is_complex<T>) top = T(head[0], head[1]);
-    Reflection<T> made(top, tail);
-    T u = me == k + 1 ? T(1) : me > k + 1 ? x * made.scale : T(0);
-    if (me < n) vs[me] = v, ws[me] = w, us[me] = u;
-    if (cluster.rank == k % Blocks && me < n) reflections[index].at(me, k) = u;
-    if (cluster.rank == 0 && me == k) taus[index * n + k] = made.tau, below = made.beta;
-    if (me == k + 1) above = made.beta;
-    v = u, tau = made.tau;
+    if (me == k + 1) head = x;
+    R tail = sum_of_warps(me > k + 1 ? abs2(x) : R(0), tails, first, stop);
+    if (live) {
+      Reflection<T> made(head, tail);
+      T u = me == k + 1 ? T(1) : me > k + 1 ? x * made.scale : T(0);
+      vs[me] = v, ws[me] = w, us[me] = u;
+      if (cluster.rank == k % Blocks) reflections[index].at(me, k) = u;
+      if (cluster.rank == 0 && me == k) taus[index * n + k] = made.tau, below = made.beta;
+      if (me == k + 1) above = made.beta;
+      v = u, tau = made.tau;
+    }
     team.sync();
 
 #pragma unroll 1
     for (int own = (k + Blocks - cluster.rank) / Blocks + warp; own < owned; own += together * warps) {
-      T *columns[together], its_v[together], its_w[together], sums[together], tops[together];
+      T *columns[together], its_v[together], its_w[together], sums[together];
       bool present[together];
 #pragma unroll
       for (int c = 0; c < together; ++c) {
         present[c] = own + c * warps < owned;
         int its = present[c] ? own + c * warps : own, j = its * Blocks + cluster.rank;
-        columns[c] = column(its), its_v[c] = -conj(vs[j]), its_w[c] = -conj(ws[j]), sums[c] = tops[c] = T(0);
+        columns[c] = column(its), its_v[c] = -conj(vs[j]), its_w[c] = -conj(ws[j]), sums[c] = T(0);
       }
 #pragma unroll 2
       for (int i = k + 1 + lane; i < n; i += 32) {
@@ -129,17 +155,14 @@ __global__ CLUSTER(Blocks) __launch_bounds__(512) void tridiagonalize(
           held[c] = multiply_add(row_v, its_w[c], multiply_add(row_w, its_v[c], held[c]));
           if (present[c]) columns[c][i] = held[c];
           sums[c] = multiply_add(conj(held[c]), row_u, sums[c]);
-          if (i == k + 1) tops[c] = conj(held[c]);
         }
       }
-#pragma unroll
-      for (int c = 0; c < together; ++c) sums[c] = warp_sum(sums[c], 32), tops[c] = shuffle(tops[c], 0, 32);
-#pragma unroll
-      for (int c = 0; c < together; ++c)
-        if (present[c] && lane < Blocks) {
-          Message<T>* slot = inboxes + (k + 1) % 2 * n + (own + c * warps) * Blocks + cluster.rank;
-          *cluster.in_block(lane, slot) = {sums[c], tops[c]};
-        }
+      __syncwarp();
+      T product = quartered_sum(sums);
+      if (int its = own + lane / 8 * warps; its < owned && lane % 8 < Blocks) {
+        Message<T>* slot = inboxes + (k + 1) % 2 * n + its * Blocks + cluster.rank;
+        *cluster.in_block(lane % 8, slot) = {product, conj(column(its)[k + 1])};
+      }
     }
     cluster.sync();
   }

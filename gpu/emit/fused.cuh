@@ -58,6 +58,19 @@ inline float quick_divide(float a, float b, bool& doubt) {  // one Newton step: 
   doubt |= r == 0;
   return copysignf(fmaf(fmaf(-b, q, a), r, q), q);
 }
+inline float quick_log(float x, bool& doubt) {  // within 1 ulp; the polynomial is a minimax fit for |f| < 1/3
+  const unsigned bits = __float_as_uint(x), exponent = (bits - 0x3f2aaaab) & 0xff800000;
+  const float f = __uint_as_float(bits - exponent) - 1;
+  float p = fmaf(fmaf(fmaf(-0.128917217f, f, 0.139844328f), f, -0.121842518f), f, 0.140058696f);
+  p = fmaf(fmaf(fmaf(fmaf(fmaf(p, f, -0.16680488f), f, 0.200104058f), f, -0.249997973f), f, 0.333332151f), f, -0.5f);
+  doubt |= bits - 0x00800000 >= 0x7f000000;  // not a normal, positive number
+  return fmaf(float(int(exponent)), 8.26295832e-08f, fmaf(p * f, f, f));  // log(2) / 2**23
+}
+inline float log32(float x) {  // the same bits wherever the quick form holds, or max(log(x)) might find no element
+  bool doubt = false;
+  const float y = quick_log(x, doubt);
+  return doubt ? logf(x) : y;
+}
 inline float quick_sqrt(float x) {
   float r;
   asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x));

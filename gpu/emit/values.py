@@ -1,6 +1,6 @@
 """The C++ for each node of a region.
 
-Zero-absorbing products, and float32 division and square root, spend most of their instructions on
+Zero-absorbing products, and float32 division, square root and logarithm, spend most of their instructions on
 special values. In a large kernel they have a quick form, which either agrees with the careful one to
 rounding or gives NaN. A vector is computed the quick way, and again carefully if a NaN turned up.
 """
@@ -26,7 +26,9 @@ _QUICK = {
     (scalar.zdiv, dt.float32): "quick_zdiv({0}, {1}, doubt)",
     (scalar.divide, dt.float32): "quick_divide({0}, {1}, doubt)",
     (scalar.sqrt, dt.float32): "quick_sqrt({0})",
+    (scalar.log, dt.float32): "quick_log({0}, doubt)",
 }
+_CAREFUL = {(scalar.log, dt.float32): "log32({0})"}  # in place of the op's own template
 _KEEPS_NAN = {scalar.add, scalar.subtract, scalar.multiply, scalar.divide, scalar.negative}
 _KEEPS_NAN |= {scalar.zmul, scalar.zdiv, scalar.sqrt}
 _FROM_BITS = {dt.float32: "__int_as_float({:#x})", dt.float64: "__longlong_as_double({:#x}ull)"}
@@ -79,7 +81,7 @@ class ValueWriter(Text):
         (op, template), dtype = node.detail, self.nodes[node.args[-1]].dtype
         if op is scalar.divide and dtype is dt.float64 and self.nodes[node.args[1]].kind == "scalar":
             template = "divide_by_scalar({0}, {1})"
-        template = _QUICK.get((op, dtype), template) if quick else template
+        template = (_QUICK if quick else _CAREFUL).get((op, dtype), template)
         return formatted(unfused(template, dtype, self.uses[number]), args, dtype, node.dtype)
 
     def expression(self, number: int) -> str:

@@ -215,6 +215,7 @@ EDGES = [
     [
         (lambda a, b: a / b, 1),
         (lambda a, b: pb.sqrt(a) + 0 * pb.isnan(b), 1),
+        (lambda a, b: pb.log(a) + 0 * pb.isnan(b), 4),
         (pb.extend.multiply_tangent, 0),
         (pb.extend.divide_tangent, 2),
         (lambda a, b: pb.where(pb.extend.multiply_tangent(a, b) + 1 > 0, a, b), 0),
@@ -230,6 +231,17 @@ def test_large_kernels_keep_special_values(f, ulps, device):
     finite = np.isfinite(want)
     np.testing.assert_array_equal(got[~finite], want[~finite])
     np.testing.assert_array_max_ulp(got[finite], want[finite], ulps)
+
+
+@pytest.mark.gpu
+def test_the_single_precision_logarithm_is_within_one_place():
+    x = (
+        np.r_[np.arange(1, 0x7F800000, 1999), np.arange(0x3F7F0000, 0x3F810000)]
+        .astype(np.int32)
+        .view(np.float32)
+    )
+    y = pb.jit(pb.log)(pb.asarray(x, device="cuda")).to_device("cpu")
+    np.testing.assert_array_max_ulp(np.asarray(y), np.log(x.astype(float)).astype(np.float32), 1)
 
 
 def test_single_precision_tanh_and_its_derivative_hold_into_the_tails(device):

@@ -21,6 +21,7 @@ from pullback.ops.gemm import ADJOINT, PLAIN, TRANSPOSED, Conj, Labels, Sizes, i
 Product = Callable[[Array, Array], Array]
 
 _SERIAL_MATRIX, _SERIAL_VECTOR = 1 << 15, 1 << 13  # multiply-adds
+_WIDE = 256  # rows and columns
 _TINY, _MANY = 9, 1024  # multiply-adds of a matrix, and matrices
 
 
@@ -116,7 +117,9 @@ def _product(count: int, m: int, n: int, k: int, dtype: DType, conj: Conj) -> Pr
         return _conjugating(_by_elements, conj)
     if serial or not is_inexact(dtype) or max(m, n, k) >= 1 << 31:  # SciPy's sizes are 32-bit
         return _conjugating(np.matmul, conj)
-    by_rows = _product(1, 1, n, k, dtype, conj) if not thin and is_few_long_sums(m, n, k) else None
+    two_rows = m == 2 and min(n, k) >= _WIDE  # GEMM's copy of the matrix takes longer than a second pass
+    few = two_rows or (not thin and is_few_long_sums(m, n, k))
+    by_rows = _product(1, 1, n, k, dtype, conj) if few else None
     gemm, gemv = Fortran.GEMM.function(dtype), Fortran.GEMV.function(dtype)
 
     def multiply(x: Array, y: Array, out: Array) -> None:
@@ -130,7 +133,7 @@ def _product(count: int, m: int, n: int, k: int, dtype: DType, conj: Conj) -> Pr
             gemm(1, y, x, 0, out.T, op_y, op_x, True)
 
     def product(x: Array, y: Array) -> Array:
-        if by_rows and x.ndim == 2 and x.flags.c_contiguous and y.flags.f_contiguous:
+        if by_rows and x.ndim == 2 and x.flags.c_contiguous and (y.flags.forc if two_rows else y.flags.fnc):
             return np.concatenate([by_rows(row, y) for row in x[:, None]])
         out = (np.zeros if thin else np.empty)(
             (*x.shape[:-1], n), dtype

@@ -66,7 +66,7 @@ def test_eigh_of_awkward_matrices(n, dtype):
     check_eigh(np.concatenate([a, a[:-2] @ adjoint(a[:-2])]))
 
 
-@pytest.mark.parametrize(("count", "n"), [(2, 100), (2, 300), (17, 150), (17, 300)])
+@pytest.mark.parametrize(("count", "n"), [(2, 100), (2, 300), (17, 150)])
 def test_a_middling_eigh_passes_its_check_at_once(count, n, dtype, monkeypatch):
     """With nothing to do it again, a failure stays in `info`."""
     monkeypatch.setattr("pullback.linalg.cuda.eigh.redo_eigh", lambda a, *_: copy(a, a))

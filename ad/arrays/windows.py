@@ -184,8 +184,7 @@ def reduce_window(
             return pooling.pool(x, axes=pooled, largest=reducer == "max")
         has_nan = reducer == "mean" and any(axis.has_empty_window for axis in pooled)
         if reducer in ("sum", "mean") and dt.is_float(x.dtype) and not has_nan:
-            with following([x]):
-                return pooling.pool_pick(pooling.real_taps(pooled), x, axes=pooled, mean=reducer == "mean")
+            return pooling.pool_pick(x, axes=pooled, mean=reducer == "mean")
 
     def reduced(values: Tensor, how: str) -> Tensor:
         margins = [widths.get(a, (0, 0)) for a in range(x.ndim)]

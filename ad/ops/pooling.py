@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from pullback.core.primitive import Primitive
 from pullback.core.spec import Shape, Spec
 from pullback.core.tensor import Tensor
 from pullback.ops import core, scalar, views
-from pullback.ops.assemble import coordinate, update_slice
+from pullback.ops.assemble import update_slice
 
 _MAX_TAPS = 64  # the bits of the widest integer
 
@@ -44,9 +45,9 @@ Axes = tuple[Pooled, ...]  # one for each axis of the tensor
 pool = core.add(Primitive("pool", dtypes=dt.ORDERED))
 # (x, axes, largest): a bit for each tap that holds its window's extreme, in C order. With a NaN, all do.
 pool_winners = core.add(Primitive("pool_winners", dtypes=dt.FLOAT))
-# (winners, x, axes, mean): the sum of each window's winners, or their mean.
+# (x, winners, axes, mean): the sum of each window's winners, or their mean. Without that operand, all win.
 pool_pick = core.add(Primitive("pool_pick", dtypes=dt.FLOAT))
-# (winners, y, axes, mean): the adjoint, in which the winners get, or share, their window's element of `y`.
+# (y, winners, axes, mean): the adjoint, in which the winners get, or share, their window's element of `y`.
 pool_share = core.add(Primitive("pool_share", dtypes=dt.FLOAT))
 
 
@@ -70,16 +71,16 @@ def bits_for(axes: Axes) -> dt.DType:
 
 pool.def_infer(lambda x, *, axes, largest: x.with_shape(_windows(axes)))
 pool_winners.def_infer(lambda x, *, axes, largest: Spec(_windows(axes), bits_for(axes)))
-pool_pick.def_infer(lambda winners, x, *, axes, mean: x.with_shape(winners.shape))
-pool_share.def_infer(lambda winners, y, *, axes, mean: y.with_shape(tuple(axis.size for axis in axes)))
+pool_pick.def_infer(lambda x, *winners, axes, mean: x.with_shape(_windows(axes)))
+pool_share.def_infer(lambda y, *winners, axes, mean: y.with_shape(tuple(axis.size for axis in axes)))
 
 pool.def_jvp(
     lambda t, y, x, *, axes, largest: pool_pick(
-        pool_winners(x, axes=axes, largest=largest), t[0], axes=axes, mean=True
+        t[0], pool_winners(x, axes=axes, largest=largest), axes=axes, mean=True
     )
 )
-pool_pick.def_transpose(1)(lambda ct, winners, x, **params: pool_share(winners, ct, **params))
-pool_share.def_transpose(1)(lambda ct, winners, y, **params: pool_pick(winners, ct, **params))
+pool_pick.def_transpose(0)(lambda ct, x, *winners, **params: pool_share(ct, *winners, **params))
+pool_share.def_transpose(0)(lambda ct, y, *winners, **params: pool_pick(ct, *winners, **params))
 
 
 def _batch(op: Primitive, batched: list[bool], *operands: Tensor, axes: Axes, **params: bool) -> Tensor:
@@ -130,37 +131,18 @@ def _winners(x: Tensor, *, axes: Axes, largest: bool) -> Tensor:
     y, dtype = pool(x, axes=axes, largest=largest), bits_for(axes)
     taps, loses = _taps(x, axes, lowest(x.dtype, largest)), operator.lt if largest else operator.gt
     bits = [
-        scalar.where(loses(tap, y), *(views.literal(b, dtype) for b in (0, 1 << i)))
-        for i, tap in enumerate(taps)
+        scalar.where(~loses(tap, y) & is_real, views.literal(1 << i, dtype), views.literal(0, dtype))
+        for i, (tap, is_real) in enumerate(zip(taps, _flags((), axes)))
     ]
-    winners: Tensor = functools.reduce(operator.or_, bits)
-    for number, axis in enumerate(axes):
-        if axis.size < _padded_shape(axes)[number]:  # a tap that overhangs never wins
-            places = itertools.product(*(range(a.taps) for a in axes))
-            starts = coordinate(_windows(axes), number) * axis.step - axis.low
-            along = [place[number] for place in places]
-            for tap in range(axis.taps):
-                others = views.literal(sum(1 << i for i, k in enumerate(along) if k != tap), dtype)
-                winners = scalar.where(
-                    (starts < -tap) | (starts >= axis.size - tap), winners & others, winners
-                )
-    return winners
+    return functools.reduce(operator.or_, bits)
 
 
-def real_taps(axes: Axes) -> Tensor:
-    """For each window, a bit for each tap that does not overhang: the winners among equal elements."""
+def _flags(winners: Sequence[Tensor], axes: Axes) -> list[Tensor]:
+    """For each tap, where it wins."""
+    if winners:
+        return [winners[0] & views.literal(1 << i, winners[0].dtype) != 0 for i in range(tap_count(axes))]
     alike = tuple(Pooled.plain(1) if axis == Pooled.plain(axis.size) else axis for axis in axes)
-    sizes, bits = (
-        tuple(axis.size for axis in alike),
-        views.literal((1 << tap_count(axes)) - 1, bits_for(axes)),
-    )
-    if sizes != _padded_shape(alike):
-        bits = pool_winners(views.zeros(Spec(sizes, dt.float32)), axes=alike, largest=True)
-    return views.broadcasted(bits, _windows(axes))
-
-
-def _flags(winners: Tensor, axes: Axes) -> list[Tensor]:
-    return [winners & views.literal(1 << i, winners.dtype) != 0 for i in range(tap_count(axes))]
+    return _taps(views.broadcasted(views.literal(True, dt.bool_), tuple(a.size for a in alike)), alike, False)
 
 
 def _over_ties(y: Tensor, flags: list[Tensor]) -> Tensor:
@@ -170,16 +152,16 @@ def _over_ties(y: Tensor, flags: list[Tensor]) -> Tensor:
 
 @pool_pick.def_small
 @pool_pick.def_decomposition
-def _pick(winners: Tensor, x: Tensor, *, axes: Axes, mean: bool) -> Tensor:
+def _pick(x: Tensor, *winners: Tensor, axes: Axes, mean: bool) -> Tensor:
     flags, zero = _flags(winners, axes), views.literal(0, x.dtype)
-    terms = [scalar.where(flag, tap, zero) for flag, tap in zip(flags, _taps(x, axes, 0))]
+    terms = [scalar.where(flag, tap, zero) if winners else tap for flag, tap in zip(flags, _taps(x, axes, 0))]
     total: Tensor = functools.reduce(operator.add, terms)
     return _over_ties(total, flags) if mean else total
 
 
 @pool_share.def_small
 @pool_share.def_decomposition
-def _share(winners: Tensor, y: Tensor, *, axes: Axes, mean: bool) -> Tensor:
+def _share(y: Tensor, *winners: Tensor, axes: Axes, mean: bool) -> Tensor:
     """The elements `q * step + e` of the padded tensor, for one `e`, meet the same taps of nearby windows."""
     flags, zero = _flags(winners, axes), views.literal(0, y.dtype)
     share = _over_ties(y, flags) if mean else y
@@ -188,9 +170,8 @@ def _share(winners: Tensor, y: Tensor, *, axes: Axes, mean: bool) -> Tensor:
     phases: dict[Shape, list[Tensor]] = {}
     for flag, tap in zip(flags, itertools.product(*(range(axis.taps) for axis in axes))):
         shift, phase = zip(*map(divmod, tap, steps))
-        term = update_slice(
-            views.broadcasted(zero, cells), scalar.where(flag, share, zero), starts=shift, steps=ones
-        )
+        term = scalar.where(flag, share, zero) if winners else share
+        term = update_slice(views.broadcasted(zero, cells), term, starts=shift, steps=ones)
         phases.setdefault(phase, []).append(term)
     padded = views.broadcasted(zero, tuple(map(operator.mul, cells, steps)))
     for phase, terms in phases.items():

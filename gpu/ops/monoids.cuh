@@ -27,7 +27,10 @@ template <class W> struct Product {
   static Product balanced(W fraction, i64 exponent) {  // within 2^400 of 1, by the bits of the exponent
     const int bits = max(__double2hiint(real(fraction)) & 0x7fffffff, __double2hiint(imag(fraction)) & 0x7fffffff);
     const bool fits = unsigned(bits - (623 << 20)) < 800u << 20 || fraction == W(0);
-    return fits ? Product{fraction, exponent} : rescaled({fraction, exponent});
+    if (fits) return {fraction, exponent};
+    if (const int power = (bits >> 20) - 1023; abs(power) < 1023)  // then its inverse is a normal number
+      return {fraction * __hiloint2double((1023 - power) << 20, 0), exponent + power};
+    return rescaled({fraction, exponent});
   }
   template <class T> static Product load(const T* x, const T*, i64 i) {
     return sizeof(T) < sizeof(W) ? Product{W(x[i]), 0} : balanced(W(x[i]), 0);

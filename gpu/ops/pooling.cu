@@ -47,18 +47,30 @@ __global__ __launch_bounds__(256) void pool(const T* __restrict__ x, Result* __r
   else y[window] = best;
 }
 
-template <bool MEAN> T over_ties(T value, Bits winners) {
-  return MEAN && winners & (winners - 1) ? value / T(__popcll(winners)) : value;
-}
+// Which taps of a window win, and how many. Unless they are GIVEN, all do that do not overhang.
+template <bool GIVEN> struct Winners {
+  Bits bits;
+  int count = 1;
 
-template <bool MEAN> __global__ __launch_bounds__(256)
-void pick(const Bits* __restrict__ winners, const T* __restrict__ x, T* __restrict__ y, Index count) {
+  Winners(const Bits* given, Index window) : bits(GIVEN ? given[window] : ~Bits(0)) {
+    UNROLLED (int a = 0; a < RANK; ++a) {
+      const Index start = digit<windows>(window, a) * step(a) - low(a);
+      const bool overhangs = low(a) || (windows(a) - 1) * step(a) + taps(a) > size(a);
+      count *= overhangs ? min(start + taps(a), size(a)) - max(start, Index(0)) : taps(a);
+    }
+    if (GIVEN) count = __popcll(bits);
+  }
+  T mean(T sum) const { return count > 1 ? sum / T(count) : sum; }
+};
+
+template <bool GIVEN, bool MEAN> __global__ __launch_bounds__(256)
+void pick(const T* __restrict__ x, const Bits* winners, T* __restrict__ y, Index count) {
   if (thread_index() >= count) return;
   const Index window = thread_index();
-  const Bits won = winners[window];
+  const Winners<GIVEN> won(winners, window);
   T sum = 0;
-  each_tap(window, [&](int tap, bool, Index at) { sum += won >> tap & 1 ? x[at] : T(0); });
-  y[window] = over_ties<MEAN>(sum, won);
+  each_tap(window, [&](int tap, bool inside, Index at) { sum += inside && won.bits >> tap & 1 ? x[at] : T(0); });
+  y[window] = MEAN ? won.mean(sum) : sum;
 }
 
 // Cell q is the `step` elements from q * step on. The windows that meet it are `depth` from q - before on.
@@ -67,8 +79,8 @@ constexpr Index before(int a) { return (taps(a) - 1 - low(a) + low(a) * step(a))
 constexpr Index depth(int a) { return before(a) + (low(a) + step(a) - 1) / step(a) + 1; }
 
 // A thread takes a cell, so it reads each window once, and knows each element's tap at compile time.
-template <bool MEAN> __global__ __launch_bounds__(256)
-void share(const Bits* __restrict__ winners, const T* __restrict__ y, T* __restrict__ x, Index count) {
+template <bool GIVEN, bool MEAN> __global__ __launch_bounds__(256)
+void share(const T* __restrict__ y, const Bits* winners, T* __restrict__ x, Index count) {
   constexpr int ELEMENTS = product<step>(), LAST = step(RANK - 1);
   constexpr int PACK = size(RANK - 1) % LAST || LAST & (LAST - 1) ? 1 : LAST;
   if (thread_index() >= count) return;
@@ -81,8 +93,9 @@ void share(const Bits* __restrict__ winners, const T* __restrict__ y, T* __restr
       const Index at = digit<cells>(cell, a) + digit<depth>(near, a) - before(a);
       exists &= Unsigned(at) < Unsigned(windows(a)), window += at * product<windows>(a + 1);
     }
-    const Bits won = exists ? winners[window] : 0;
-    const T part = over_ties<MEAN>(exists ? y[window] : T(0), won);
+    if (!exists) window = 0;
+    const Winners<GIVEN> won(winners, window);
+    const T part = MEAN ? won.mean(y[window]) : y[window];
     UNROLLED (int e = 0; e < ELEMENTS; ++e) {
       Index tap = 0;
       bool meets = true;
@@ -90,7 +103,7 @@ void share(const Bits* __restrict__ winners, const T* __restrict__ y, T* __restr
         const Index k = digit<step>(e, a) + low(a) - (digit<depth>(near, a) - before(a)) * step(a);
         meets &= 0 <= k && k < taps(a), tap += k * product<taps>(a + 1);
       }
-      if (meets && won >> tap & 1) sums[e] += part;
+      if (meets && exists && won.bits >> tap & 1) sums[e] += part;
     }
   }
   UNROLLED (int e = 0; e < ELEMENTS; e += PACK) {

@@ -50,24 +50,25 @@ _SAMPLE = Pooled.plain(5), Pooled(9, 3, 5, 2, 1), Pooled(8, 2, 4, 2, 0)
 
 @catalogue.entry(
     "core.pool",
-    samples=[(name, Spec((5, 9, 8), "float32"), _SAMPLE) for name in ("pool", "winners", "pick", "share")],
+    samples=[(name, [Spec((5, 9, 8), "float32")], _SAMPLE) for name in ("pool", "winners", "pick", "share")],
 )
-def pool_launch(kernel: str, values: Spec, axes: Axes, largest: bool = True, mean: bool = True) -> Launch:
+def pool_launch(
+    kernel: str, operands: Sequence[Spec], axes: Axes, largest: bool = True, mean: bool = True
+) -> Launch:
     """A thread for each window or, to share, for each step."""
     count = math.prod(ceil_div(axis.size, axis.step) if kernel == "share" else axis.windows for axis in axes)
-    args: Sequence[object] = ..., ..., ..., count
+    values, given = operands[0], len(operands) > 1
+    args: Sequence[object] = ..., ... if given else 0, ..., count
     if kernel in ("pool", "winners"):
         args = ..., ..., count, lowest(values.dtype, largest)
         kernel = f"pool<{str(largest).lower()}, {'false, T' if kernel == 'pool' else 'true, Bits'}>"
     else:
-        kernel = f"{kernel}<{str(mean).lower()}>"
+        kernel = f"{kernel}<{str(given).lower()}, {str(mean).lower()}>"
     return Launch(_source(axes, values.dtype), kernel, ceil_div(count, _THREADS), _THREADS, tuple(args))
 
 
 def _plan(kernel: str, engine: CudaEngine, *operands: Spec, axes: Axes, **options: bool) -> Step:
-    return engine.kernel_step(
-        pool_launch(kernel, operands[-1], axes, **options), f"{kernel} of {operands[-1]}"
-    )
+    return engine.kernel_step(pool_launch(kernel, operands, axes, **options), f"{kernel} of {operands[0]}")
 
 
 plan_pool, plan_winners, plan_pick, plan_share = (

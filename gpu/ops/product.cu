@@ -4,21 +4,22 @@ template <class W, class From, class To>
 __global__ __launch_bounds__(256) void multiply(const From* __restrict__ x, To* __restrict__ y, i64 threads,
                                                 i64 line, i64 width) {  // length * inner, and groups * inner
   using M = Product<W>;
-  constexpr int AHEAD = sizeof(From) == 4 ? 16 : 8;
+  constexpr int AHEAD = sizeof(From) == 4 ? 32 : sizeof(From) <= 16 ? 16 : 8;
   const i64 id = thread_index();
   if (id >= threads) return;
-  x += id / width * line;
+  const i64 first = id % width;
+  x += id / width * line + first;
   M total = M::identity();
-  for (i64 i = id % width; i < line; i += AHEAD * width) {
+  for (int left = (line - first + width - 1) / width; left > 0; left -= AHEAD) {
     From factors[AHEAD];
 #pragma unroll
-    for (int j = 0; j < AHEAD; ++j) {
-      if constexpr (sizeof(From) > sizeof(W)) factors[j] = i + j * width < line ? x[i + j * width] : M::identity();
-      else factors[j] = i + j * width < line ? x[i + j * width] : From(1);
+    for (int j = 0; j < AHEAD; ++j, x += width) {
+      if constexpr (sizeof(From) > sizeof(W)) factors[j] = j < left ? *x : M::identity();
+      else factors[j] = j < left ? *x : From(1);
     }
 #pragma unroll
     for (int j = 0; j < AHEAD; ++j) {
-      if (is_complex<W> && i + j * width >= line) break;  // an infinite part times 1 + 0i is NaN
+      if (is_complex<W> && j >= left) break;  // an infinite part times 1 + 0i is NaN
       if constexpr (sizeof(From) > sizeof(W)) total = total.then(factors[j]);
       else if constexpr (sizeof(From) > 4) total = total.then(M::load(factors, factors, j));
       else if (j % 4 == 0)  // four floats are within 2^600 of 1

@@ -11,13 +11,13 @@ from pullback.ops.cumulative import widened
 
 SOURCE = cuda_source(__file__, "monoids.cuh", "product.cu")
 _THREADS = 256
-_FACTORS = 64  # of each thread
+_FACTORS, _LATER_FACTORS = 64, 32  # of each thread. Later launches are small, and bound by latency
 _PRODUCT_BYTES = 32  # at most
 
 
-def _lengths(length: int) -> list[int]:
+def _lengths(length: int, factors: int = _FACTORS) -> list[int]:
     """How many factors of a line are left before each launch, and after the last."""
-    return [length, *(_lengths(ceil_div(length, _FACTORS)) if length > _FACTORS else [1])]
+    return [length, *(_lengths(ceil_div(length, factors), _LATER_FACTORS) if length > _FACTORS else [1])]
 
 
 @catalogue.entry("core.product", samples=[(Spec((3, 9999), "float32"), 1), (Spec((99, 2), "complex128"), 0)])

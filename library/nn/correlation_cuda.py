@@ -19,7 +19,8 @@ _FULL_DEVICE = 512  # blocks that run at once on a large GPU
 _LEAST_STEPS = 8  # of a part of a sum, to repay the writing of its tile
 _FEW_PARTS = 3  # a sum that would be split into no more has a block for each multiprocessor already
 _STAGE_BYTES = 22 * 1024  # two stages must fit the 48 KiB of static shared memory
-# Partial sums may take a sixteenth of the operands' memory, or a MiB; but each turn at a slot takes time.
+# Partial sums may take a sixteenth of the operands' memory, or a MiB. But each turn at a slot takes time, and
+# with weights that are larger than that, too much.
 _SPARE_SHARE, _SPARE_ELEMENTS, _MOST_TURNS = 16, 1 << 18, 8
 _LONGEST_RUN = 256  # strips that a thread adds in a row, so that float32 stays accurate
 
@@ -171,7 +172,7 @@ def _for_overlap(shape: Geometry) -> _Choice:
     parts = _parts(blocks, _ceil_div(shape.batch * shape.positions, depth))
     operands = shape.batch * shape.groups * (shape.inputs * shape.elements + shape.outputs * shape.positions)
     room = max(operands // _SPARE_SHARE, _SPARE_ELEMENTS) // shape.weights
-    slots = _ceil_div(parts, min(_ceil_div(parts, max(room, 1)), _MOST_TURNS))
+    slots = _ceil_div(parts, min(_ceil_div(parts, room), _MOST_TURNS)) if room else parts
     return _Choice(
         f"overlap_tiles<{rows}, {columns}, {depth}, {parts}, {slots}>", blocks, parts, shape.weights, slots
     )

@@ -23,7 +23,7 @@ from pullback.cpu.walks import Dimension, walk_table
 from pullback.ops import scalar
 
 STRIDED = 2
-NEAR = 8  # a stride below which a gather uses its cache lines well. Others are transposed first
+NEAR = 17  # a stride below which a gather uses its cache lines well. Others are transposed first
 _CHEAP = {scalar.add, scalar.subtract, scalar.multiply, scalar.negative, scalar.abs, scalar.zmul}
 _CHEAP |= {scalar.maximum, scalar.minimum, scalar.where, scalar.cast, scalar.bitcast}
 _CHEAP |= {scalar.equal, scalar.not_equal, scalar.less, scalar.less_equal}

@@ -17,6 +17,7 @@ from pullback.extend import (
     Primitive,
     add_tangents,
     elementwise,
+    fusing,
     lazy,
     multiply_tangent,
     promote,
@@ -31,6 +32,7 @@ Formula: TypeAlias = Callable[..., Tensor]
 Unary: TypeAlias = Callable[[ArrayLike], Tensor]
 
 family = Family("special")
+_LARGE = 1 << 15  # elements
 
 
 def real_floats(name: str, *values: ArrayLike) -> list[Tensor]:
@@ -64,12 +66,19 @@ def mended(
     return function
 
 
+@fusing()
+def _applied(x: Tensor, op: Formula) -> Tensor:
+    """SciPy takes one element at a time, so on the CPU a hot call gains from a kernel."""
+    return op(x)
+
+
 def declare(
     name: str,
     doc: str,
     *,
     expand: Formula | None = None,
     scipy_fails: Callable[[Array], Array] | None = None,
+    scipy: Callable[[Array], Array] | None = None,
     **entry: Any,
 ) -> Unary:
     """Add the op of SciPy's function `name`, and return its public function.
@@ -77,12 +86,13 @@ def declare(
     Eager calls on the CPU go to SciPy, but for the arguments that `scipy_fails` picks. Those, and fused
     kernels without a template, get `expand`.
     """
-    scipy = lazy(f"scipy.special:{name}")
+    scipy = scipy or lazy(f"scipy.special:{name}")
     numpy = mended(scipy, scipy_fails, expand) if scipy_fails and expand else scipy
     op = family.add(elementwise(f"special.{name}", dtypes=FLOAT, numpy=numpy, expand=expand, **entry))
 
     def function(x: ArrayLike, /) -> Tensor:
-        return op(real_float(name, x))
+        x = real_float(name, x)
+        return _applied(x, op) if x.size >= _LARGE else op(x)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__, function.__module__ = doc, "pullback.special"

@@ -39,6 +39,7 @@ BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 
 STIRLING_FROM = 10  # from here on, that many terms of Stirling's series give every digit of a float64
 _LOG_ROOT_TWO_PI = 0.9189385332046728
 _HIGHEST_ORDER = 100
+_NEAR_ROOT, _ROOT_TERMS = 0.01, 9  # so near a root of `gammaln`, that many terms give every digit
 _OUT_OF_RANGE = 200  # gamma is inf from here on, and 0 as far to the left
 
 # The derivatives of the logarithm
@@ -86,6 +87,7 @@ def _polygamma_expansion(x: Tensor, *, n: int) -> Tensor:
     return pb.where(x == 0, -1 / x, pb.where((x < 0) & is_whole(x), math.nan, y))
 
 
+_scipy_gammaln = lazy("scipy.special:gammaln")
 _scipy_digamma, _scipy_zeta = lazy("scipy.special:psi"), lazy("scipy.special:zeta")
 # Left of zero SciPy's sum takes a step per unit, and cancels. For high orders it underflows early.
 _scipy_polygamma = mended(
@@ -191,10 +193,14 @@ def _rgamma_slope(y: Tensor, x: Tensor) -> Tensor:
     return pb.where(left, gamma(mirrored) * cos_pi(x), 0) - multiply_tangent(y, slope)
 
 
-def _hard_for_gammaln(x: Array) -> Array:
-    """Beside the roots at 1 and 2, and among the subnormals."""
-    distance = abs(abs(x - 1.5) - 0.5)
-    return ((distance < 0.01) & (distance > 0)) | ((abs(x) < 1e-300) & (x != 0))  # type: ignore[no-any-return]
+def _numpy_gammaln(x: Array) -> Array:
+    """SciPy's, but for Taylor's series beside the roots at 1 and 2."""
+    y = np.asarray(_scipy_gammaln(x))
+    for root in 1, 2:
+        if (near := abs(x - root) < _NEAR_ROOT).any():
+            t, k = x[near].astype(float) - root, np.arange(_ROOT_TERMS, 1, -1)
+            y[near] = t * np.polyval([*(-1) ** k * _scipy_zeta(k, root) / k, _scipy_digamma(root)], t) + 0
+    return y
 
 
 gammaln = declare(
@@ -203,7 +209,8 @@ gammaln = declare(
     partials=[lambda y, x: digamma(x)],
     cuda="lgamma({0})",
     expand=in_double(_gammaln),
-    scipy_fails=_hard_for_gammaln,
+    scipy=_numpy_gammaln,
+    scipy_fails=lambda x: (abs(x) < 1e-300) & (x != 0),
 )
 gamma = declare(
     "gamma",

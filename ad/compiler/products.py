@@ -12,6 +12,7 @@ import numpy as np
 
 from pullback.compiler.splicing import spliced, staged
 from pullback.compiler.target import Target
+from pullback.compiler.thin import index_by_index, thin_label
 from pullback.core.dtypes import Array, int64, is_inexact
 from pullback.core.program import Atom, Equation, Program, Var
 from pullback.core.spec import Spec
@@ -67,6 +68,8 @@ class _Products:
         self.uses = Counter(
             [*program.outputs, *(x for equation in program.equations for x in equation.inputs)]
         )
+        whole = (e.inputs for e in program.equations if not isinstance(e.op, Elementwise))
+        self.stored = set(program.outputs).union(*whole)  # likely, since more than elementwise ops read them
         self.replaced: dict[int, list[Equation]] = {}
 
     def replace(self, equation: Equation, f: Callable[..., Tensor], operands: Sequence[Atom]) -> None:
@@ -159,6 +162,22 @@ class _Products:
                 equation, functools.partial(multiplied_and_summed, **equation.params), equation.inputs
             )
 
+    def open_thin(self, equation: Equation) -> None:
+        """Leaves a thin product to the elementwise kernel that makes its large matrix, or that reads it."""
+        if equation.op is not contract_op or id(equation) in self.replaced:
+            return
+        if found := thin_label(equation, self.target.min_fused_matrix):
+            label, large = found
+            matrix = (*equation.inputs, *equation.outputs)[large]
+            made = self.makers.get(matrix)
+            beside_kernel = made is not None and isinstance(made.op, Elementwise)
+            if beside_kernel or (made is equation and matrix not in self.stored):
+                self.replace(
+                    equation,
+                    functools.partial(index_by_index, label=label, **equation.params),
+                    equation.inputs,
+                )
+
     def outer_product(self, part: Atom) -> Equation | None:
         """What makes `part`, if each of its rows is an outer product that nothing else reads."""
         made = self.makers.get(product := self.base(part, alone=True))
@@ -226,6 +245,7 @@ def open_products(program: Program, target: Target) -> Program:
             products.spare_outer_products(equation)
     for equation in program.equations:
         products.open_sum(equation)
+        products.open_thin(equation)
     if not products.replaced:
         return program
     equations = [new for old in program.equations for new in products.replaced.get(id(old), [old])]

@@ -12,7 +12,7 @@ from pullback.compiler.region import fused
 from pullback.core.dtypes import Array, is_complex
 from pullback.core.program import Atom, Equation, Literal, Program
 from pullback.core.spec import Spec
-from pullback.cpu.assembler import Address, Assembler, Routine, aligned
+from pullback.cpu.assembler import Address, Assembler, Routine, aligned, task_count
 from pullback.cpu.interpreter import Interpreter, Step, plan_step
 from pullback.cpu.segment import Segment, routine_of
 from pullback.cpu.threads import thread_count
@@ -21,8 +21,15 @@ from pullback.ops.contract import contract_op
 _NAMED = 4  # members that a group's label lists
 _CALL = 200  # cycles
 _TASK_CYCLES = 4000  # the least. Workers are mostly awake, since groups follow each other closely
-_SPLIT_CYCLES = 160_000  # from here on, a product or a kernel keeps several threads busy by itself
+_THREAD_ROWS = 128  # of a factorization, for each thread that LAPACK can use
 _PRODUCT_RATE, _FACTOR_RATE = 8, 1  # multiply-adds in a cycle, for small matrices
+
+
+def _side(equation: Equation) -> int:
+    """The shorter one, of the matrix that an op with core ranks takes."""
+    assert equation.op.core_ranks
+    shape = equation.inputs[0].spec.shape
+    return min(shape[len(shape) - equation.op.core_ranks[0] :], default=1)
 
 
 def cycles(equation: Equation) -> float:
@@ -33,31 +40,38 @@ def cycles(equation: Equation) -> float:
     if op is contract_op:
         return _CALL + math.sqrt(math.prod(sizes)) * parts**2 / _PRODUCT_RATE
     if op.core_ranks:
-        side = min(inputs[0].spec.shape[-op.core_ranks[0] :], default=1)
-        return _CALL + max(sizes) * side * parts**2 / _FACTOR_RATE
+        return _CALL + max(sizes) * _side(equation) * parts**2 / _FACTOR_RATE
     return _CALL + parts * (2 * sizes[-1] if op is copies else sum(sizes) / 2)
 
 
+def _speedup(equation: Equation, threads: int) -> float:
+    """What all threads gain on one member. A factorization has long serial parts."""
+    if equation.op.core_ranks:
+        return math.sqrt(min(threads, max(1, _side(equation) / _THREAD_ROWS)))
+    return min(threads, task_count(cycles(equation) / 2))
+
+
 def share_out(equations: Sequence[Equation], threads: int) -> tuple[list[int], list[list[int]]]:
-    """The numbers of the members that run first, one after the other, and of those in each task."""
-    costs = list(map(cycles, equations))
-    first, tasks, left, filled = list[int](), list[list[int]](), sum(costs), math.inf
-    for number in sorted(range(len(costs)), key=lambda number: -costs[number]):
-        # A member that would outlast all the other tasks does better with all threads, if it can use them.
-        if not (tasks or equations[number].op.core_ranks) and costs[number] > max(
-            _SPLIT_CYCLES, left / threads
-        ):
-            first.append(number)
-        elif filled < _TASK_CYCLES:
-            tasks[-1].append(number)
-            filled += costs[number]
-        else:
-            tasks.append([number])
-            filled = costs[number]
-        left -= costs[number]
-    if threads == 1 or len(tasks) < 2 + (filled < _TASK_CYCLES):
-        return list(range(len(costs))), []
-    return first, tasks
+    """The numbers of the members that run first, one after the other, and of those in each task.
+
+    The costliest few may outlast all other tasks, and then do better with all threads in turn.
+    """
+    order = sorted(range(len(equations)), key=lambda number: -cycles(equations[number]))
+    costs = [cycles(equations[number]) for number in order]
+    times, before, left = [], 0.0, sum(costs)
+    for number, cost in zip(order, costs):
+        times.append(before + max(cost, left / threads))
+        before, left = before + cost / _speedup(equations[number], threads), left - cost
+    first, tasks, filled = times.index(min(times)), list[list[int]](), math.inf
+    for number, cost in zip(order[first:], costs[first:]):
+        if filled >= _TASK_CYCLES:
+            tasks.append([])
+            filled = 0
+        tasks[-1].append(number)
+        filled += cost
+    if threads == 1 or before < min(times) or len(tasks) - (filled < _TASK_CYCLES) < 2:
+        return list(range(len(equations))), []
+    return order[:first], tasks
 
 
 def routine(*_: Spec, members: Members) -> Routine | None:

@@ -22,6 +22,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "dtype"), [(case, dtype) for case in CASES for dtype in case.dtypes], ids=lambda x: x.name
 )

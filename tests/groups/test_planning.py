@@ -21,6 +21,7 @@ from pullback.gpu.groups.merging import MAX_ADDRESSES, as_row, batches, merged, 
 from pullback.gpu.groups.recording import Recorder
 from pullback.gpu.groups.steps import Layout
 from pullback.gpu.target import TARGET
+from pullback.linalg import primitives
 
 LIMITS = GroupLimits(elements=1 << 16, min_members=3, max_members=64, min_pieces=8, ahead_bytes=1 << 22)
 DEVICE = SimpleNamespace(multiprocessors=132, shared_memory=200 << 10, info=SimpleNamespace(float64_rate=0.5))
@@ -49,6 +50,7 @@ def powers(blocks, counts):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_no_member_reads_what_is_not_yet_there(seed):
     blocks = random_blocks([(n, n + 1) for n in range(5, 11)], "float64")
@@ -210,9 +212,10 @@ def test_a_step_that_may_do_more_than_launch_is_not_listed():
         ((35, 50, 40), 2, ([], [[1], [2], [0]])),
         ((35, 50, 40), 1, ([0, 1, 2], [])),
         ((3, 5, 4), 2, ([0, 1, 2], [])),
+        ((300, 310, 320), 16, ([0, 1, 2], [])),
         ((40, 5, 200, 50, 6), 2, ([2], [[3], [0], [4, 1]])),
     ],
-    ids=["longest first", "one thread", "too little", "one takes all threads"],
+    ids=["longest first", "one thread", "too little", "each takes all threads", "one takes all threads"],
 )
 def test_the_tasks_of_the_cpu(sides, threads, shared):
     assert (
@@ -234,3 +237,9 @@ def test_members_on_one_lane_share_their_scratch(register):
     starts = [{layout.scratches[e.outputs[0]] for e in lane} for lane in layout.lanes]
     assert starts == [{1024 * lane} for lane in range(MAX_LANES)]
     assert layout.scratch == 1024 * MAX_LANES
+
+
+@pytest.mark.parametrize(("sides", "tasks"), [((500, 30), []), ((500, 480, 490), [[0], [2], [1]])])
+def test_a_factorization_keeps_its_threads_unless_others_need_them(sides, tasks):
+    program = pb.make_program(lambda xs: list(map(primitives.cholesky, xs)), squares(*sides))
+    assert share_out(program.equations, 16)[1] == tasks

@@ -111,6 +111,7 @@ class _Agenda:
             return [leader]
         ready, followers = self.ready_of[kind], list[int]()
         room = 2 * self.limits.ahead_bytes - self.ahead  # more than leaders get, so that groups stay whole
+        room -= self.nbytes[leader] * (leader != self.oldest)
         buffers = 0
         while ready and len(followers) + 1 < self.limits.max_members:
             step = ready[0][1]

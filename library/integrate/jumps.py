@@ -95,20 +95,28 @@ def find_jump(
     return pb.any(unevenness[-1] > 1 + _PERSISTENT * unevenness[0]), fraction
 
 
+class Motion(NamedTuple):
+    """Of the switches' levels, at the start of a step."""
+
+    levels: Tensor
+    rates: Tensor  # in time
+    shifts: Tensor  # under each change of the inputs, along a first axis
+
+
 def assess(
-    jumps: Tensor, fraction: Tensor, which: Tensor, rates: Tensor, shifts: Tensor, t: Tensor, every: Tensor
+    jumps: Tensor, fraction: Tensor, which: Tensor, motion: Motion, t: Tensor, every: Tensor
 ) -> Crossing:
     """For a step from `t` in which the switches `which` changed sides.
 
-    Their levels change at `rates` in time, and by each row of `shifts` under the changes of the inputs. A
-    surface that none of those moves matters only if `every` is true.
+    A surface that no change of the inputs moves matters only if `every` is true.
     """
+    levels, rates, shifts = motion
     known = which & (rates != 0) & pb.isfinite(rates)
     switch = pb.argmax(known)
     delays = pb.where(known, shifts / rates, 0)
     spread = pb.where(known, abs(delays - pb.take(delays, switch[None], axis=1, mode="clip")), 0)
     apart = pb.any(pb.max(spread, axis=1) > _AGREEMENT * pb.max(abs(delays), axis=1))
-    unknown = jumps & ~pb.any(known)
+    unknown = jumps & ~pb.any(known) & pb.any(which & (pb.isnan(levels) | (shifts != 0)))
     pace = pb.where(pb.any(known), 1 / pb.take(rates, switch, mode="clip"), 0)
     passage = Passage(pb.asarray(1), switch, pace, pb.where(apart | unknown, t, math.nan))
     return Crossing(unknown | pb.any(known & (every | (delays != 0))), fraction, passage)

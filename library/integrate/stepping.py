@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import pullback as pb
 from pullback import Tensor
 from pullback.extend import guard_iteration, merge, partition
-from pullback.integrate.jumps import Crossing, Passage, assess, crossed, find_jump
+from pullback.integrate.jumps import Crossing, Motion, Passage, assess, crossed, find_jump
 from pullback.integrate.methods import METHODS, Field
 from pullback.integrate.switches import Switches, switches
 
@@ -30,7 +30,8 @@ _RESPONSE_ONSET = 1e-6  # of atol: a smaller response, as to the far tail of a p
 _RESPONSE_STEP = 1e-7  # of the span: it forces no step below this, as it would where the field jumps
 _RESPONSE_TOL = 1e-6  # up to this, atol stands in for a smaller rtol
 _LEAST_JUMP = 1e-4  # of the tolerance: a jump that would move the state by less over the whole span is none
-_APPROACH = 0.9  # of the way to a jump, since its place is only an estimate
+_APPROACH, _LEAST_APPROACH = 0.9, 0.01  # of the way to a jump, whose place is an estimate; of the last step
+_LEAST_CROSSING = 100 * _LEAST_STEP
 _MISSED_JUMP = (
     "the derivative of solve_ivp may be wrong, since fun is not smooth at t = {residual}, and that time "
     "cannot be followed: several thresholds that move differently are crossed at once, or one is hidden in a "
@@ -214,10 +215,8 @@ class _Integrator:
     def crossing(self, s: _State, end: _Point, wanted: Tensor) -> Crossing:
         """What the step from `s` to `end` met, if that is `wanted`."""
         assert self.changes and s.responses
-        (start, responses, end), (_, _, timed, again) = (
-            pb.stop_gradient((s.point, s.responses, end)),
-            self.changes,
-        )
+        start, responses, end = pb.stop_gradient((s.point, s.responses, end))
+        timed, again = self.changes.timed, self.changes.again
         fixed, switches_at = self.fixed, functools.partial(self.switches, self.fixed_operands)
         which = crossed(switches_at(*start[:2]).sides, switches_at(*end[:2]).sides)
         nothing = Crossing(pb.asarray(False), pb.zeros(()), Passage.none())
@@ -227,14 +226,13 @@ class _Integrator:
 
         def followed(jumps: Tensor, fraction: Tensor) -> Crossing:
             along = pb.ones_like(start.t), start.slope
-            rates = pb.jvp(functools.partial(levels, self.fixed_operands), (start[:2],), (along,))[1]
+            now, rates = pb.jvp(functools.partial(levels, self.fixed_operands), (start[:2],), (along,))
             shifts = self.applied(levels, start[:2], responses[:2], self.fixed_operands)[1]
-            return assess(jumps, fraction, which, rates, shifts, start.t, timed | again)
+            return assess(jumps, fraction, which, Motion(now, rates, shifts), start.t, timed | again)
 
         def searched() -> Crossing:
-            floor = (fixed.atol + fixed.rtol * abs(start.y)) * (_LEAST_JUMP / self.span).astype(
-                fixed.rtol.dtype
-            )
+            rate = (_LEAST_JUMP / self.span).astype(fixed.rtol.dtype)
+            floor = rate * (fixed.atol + fixed.rtol * abs(start.y))
             jumps, fraction = find_jump(self.fixed_field, switches_at, start[:2], end[:2], floor)
             return pb.cond(jumps | again, lambda: followed(jumps, fraction), lambda: nothing)  # type: ignore[no-any-return]
 
@@ -244,14 +242,13 @@ class _Integrator:
         """The state after an attempt that gave `new`, once jumps are minded."""
         assert s.passage
         met = self.crossing(s, new.point, ~new.rejected & (s.passage.stage == 0))
-        short = pb.maximum(
-            float(pb.finfo(s.point.y.dtype).eps) ** 0.5 * self.span,
-            100 * _LEAST_STEP * abs(pb.stop_gradient(s.point.t)),
-        )
+        # A step this short is negligible, and still moves the state and the time by many roundings.
+        least = _LEAST_CROSSING * abs(pb.stop_gradient(s.point.t))
+        short = pb.maximum(float(pb.finfo(s.point.y.dtype).eps) ** 0.5 * self.span, least)
         begins = met.matters & (length <= short)
         missed = pb.where(begins & ~pb.isnan(met.passage.missed), met.passage.missed, s.passage.missed)
         passage = _chosen(begins, met.passage, s.passage.continued())._replace(missed=missed)
-        nearer = pb.maximum(length * pb.maximum(_APPROACH * met.fraction, _LEAST_FACTOR**3), short / 2)
+        nearer = pb.maximum(length * pb.maximum(_APPROACH * met.fraction, _LEAST_APPROACH), short / 2)
         retry = s._replace(size=pb.where(begins, s.size, nearer), rejected=pb.asarray(True))
         new = new._replace(size=pb.where(s.passage.stands, s.size, new.size))
         return _chosen(met.matters, retry, new)._replace(attempts=new.attempts, passage=passage)
@@ -323,10 +320,11 @@ class _Integrator:
         name = "the derivative of solve_ivp" if self.changes else "solve_ivp"
         where, looser = "at t = {residual}, after {steps} steps", "loosen rtol and atol"
         stiff = "" if self.method.implicit else ", or if the problem is stiff use method='Radau'"
+        sliding = "; if the solution slides along a threshold of fun, smooth that" if self.switching else ""
         faults = [
             (collapsed & end.undefined, f"{name} met NaN or infinity {where}; check fun, y0 and the times"),
             (collapsed, f"{name}: the step size collapsed {where}; unless it is singular there, {looser}"),
-            (failed, f"{name} ran out of steps {where}; raise max_steps, or {looser}{stiff}"),
+            (failed, f"{name} ran out of steps {where}; raise max_steps, or {looser}{stiff}{sliding}"),
         ]
         faults = [(failed & condition, message) for condition, message in faults]
         ys, responses = guard_iteration(results, faults, end.attempts, end.point.t)

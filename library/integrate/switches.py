@@ -15,7 +15,7 @@ from pullback.extend import Equation, HigherOrderPrimitive, Literal, is_complex,
 class Switches(NamedTuple):
     """Each element of `sides` changes only where that of `levels`, which is smooth, passes certain values.
 
-    A side is NaN where its op does not run. A level is constant if the surface is unknown.
+    A side is NaN where its op does not run. A level is NaN if the surface is unknown.
     """
 
     levels: Tensor
@@ -51,7 +51,7 @@ def _nearest_entry(place: Tensor, table: Tensor, values: Tensor, **_: Any) -> Sw
 
 
 def _unknown(y: Tensor, *_: Tensor, **__: Any) -> Switches:
-    return Switches(pb.zeros(()), y.real)
+    return Switches(pb.asarray(math.nan), y.real)
 
 
 _COMPARISONS = ops.less, ops.less_equal
@@ -118,16 +118,28 @@ def _only_selects(program: pb.Program, test: Equation) -> bool:
     )
 
 
+def _felt(program: pb.Program) -> set[object]:
+    """The values that reach a result other than through `stop_gradient`, as the steps of a solver do not."""
+    felt: set[object] = {*program.outputs}
+    for equation in reversed(program.equations):
+        if equation.op is not ops.stop_gradient and not felt.isdisjoint(equation.outputs):
+            felt.update(equation.inputs)
+    return felt
+
+
 def switches(program: pb.Program, kinks: Tensor, *inputs: Tensor) -> Switches:
     """As two vectors. Where only a derivative can jump, they count if `kinks` is true.
 
     So do those within a function that has a custom rule, since the rule says what its derivative is.
     """
     found: list[Switches | None] = []
+    felt = _felt(program)
 
     def apply(equation: Equation, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         op, params = equation.op, equation.params
         results: Sequence[Tensor] = op.unpack(op(*operands, **params))
+        if felt.isdisjoint(equation.outputs):
+            return results
         if op is ops.cond:
             found.append(_of_cond(kinks, *operands, **params))
         elif op is ops.scan:

@@ -121,6 +121,22 @@ def test_thresholds_that_part_warn_and_kinks_and_fixed_times_do_not():
 
 
 @slow
+def test_a_start_at_rest_on_a_threshold_is_quiet():
+    def field(t, y, force):
+        return [y[1], force + (y[0] > 0)]
+
+    assert_close(pb.grad(lambda force: end(field, np.zeros(2), args=(force,))[0])(1.0), 2.0, 1e-6)
+
+
+@slow
+def test_a_straight_through_estimator_keeps_its_derivative():
+    def field(t, y, c):
+        return c * t + pb.stop_gradient(pb.round(c * t) - c * t)
+
+    assert_close(pb.grad(lambda c: end(field, 0.0, args=(c,)))(1.0), 2.0, 1e-6)
+
+
+@slow
 def test_a_jump_within_a_while_loop_warns():
     def field(t, y, c):
         return pb.while_loop(lambda x: x < y / c, lambda x: x + 1, 0.0, max_steps=9)

@@ -20,11 +20,12 @@ _HOT = 1 << 24  # elements, on which NumPy loses about the time that compiling t
 _SORTING = 8  # times as much is lost on each element of an `argsort`
 _NARROW = 32  # elements of the last axis, which are too few for one of NumPy's inner loops
 _ROUNDS_ONCE = {scalar.add, scalar.subtract, scalar.multiply, scalar.divide}
-_IN_ORDER = {cumulative.cumulative_sum, cumulative.cumulative_prod, reduce.reduce_prod, order.argsort}
+_IN_ORDER = {cumulative.cumulative_sum, cumulative.cumulative_prod, order.argsort}
 _IN_ORDER |= {gather.gather, gather.scatter_set, gather.scatter_max, gather.scatter_min}
 _IN_ORDER |= {scalar.where, scalar.fmod, scalar.remainder}
 # NumPy computes these an element at a time. Their kernels round differently.
-_SCALAR = {scalar.atan2, scalar.hypot, scalar.logaddexp, scalar.logistic, scalar.sech2, gather.scatter_add}
+_SCALAR = {reduce.reduce_prod, scalar.atan2, scalar.hypot, scalar.logaddexp, scalar.logistic}
+_SCALAR |= {scalar.sech2, gather.scatter_add}
 
 
 def _gains(op: AnyOp, operands: Sequence[Spec], result: Spec, params: Params) -> bool:
@@ -35,7 +36,7 @@ def _gains(op: AnyOp, operands: Sequence[Spec], result: Spec, params: Params) ->
         left, right, out = params["labels"]
         return repeats and len({*left, *right}) == len(out)
     narrow = isinstance(op, reduce.Reduction) and operands[0].shape[-1] < _NARROW and result.size > 1
-    if op in _IN_ORDER or (repeats and op in _ROUNDS_ONCE) or (narrow and op is not reduce.reduce_sum):
+    if op in _IN_ORDER or (repeats and op in _ROUNDS_ONCE):
         return True
     return compile_mode() == "auto" and (op in _SCALAR or narrow)
 

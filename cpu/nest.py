@@ -170,7 +170,8 @@ def _arranged(
 
 def _tiled(dimensions: list[Dimension]) -> tuple[list[Dimension], Dimension, tuple[Shape, ...]]:
     """The other dimensions, the one that stands for the innermost few, and the patterns' offsets in that."""
-    rest, tiles = sorted(dimensions, key=lambda d: -abs(d.strides[-1])), [(0,)] * len(dimensions[0].strides)
+    rest = sorted(dimensions, key=lambda d: -abs(d.strides[-1]))
+    tiles: list[Shape] = [(0,)] * len(dimensions[0].strides)
     while rest and len(tiles[0]) * rest[-1].size <= _MAX_TILED:
         size, strides = rest.pop()
         tiles = [tuple(i * s + at for i in range(size) for at in tile) for s, tile in zip(strides, tiles)]

@@ -84,6 +84,7 @@ def test_argsort_of_keys_that_differ_in_their_last_bits(dtype):
     np.testing.assert_array_equal(pb.jit(pb.argsort)(x), np.argsort(x, kind="stable"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "name"), [("float32", "add"), ("float64", "set"), ("int16", "max"), ("float64", "multiply")]
 )

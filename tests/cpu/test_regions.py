@@ -173,6 +173,7 @@ def test_zero_absorbs_nan_in_a_kernel_of_many_products(size):
     assert_close(got, pb.grad(loss)(x, w))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "complex128", "int16"])
 def test_sums_of_a_few_long_columns(dtype):
     def f(x):

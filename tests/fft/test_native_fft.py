@@ -72,7 +72,7 @@ def check_all_four(shape, axis, dtype):
     assert_close(prepared.run(x, z), expected, 8 * np.finfo(dtype).eps, str(shape))
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((40, 131), 1), ((2, 16384, 3), 1), ((40, 1), 1)])
+@pytest.mark.parametrize(("shape", "axis"), [((40, 131), 1), ((40, 1), 1)])
 def test_long_and_prime_sizes(shape, axis):
     check_all_four(shape, axis, "float64")
 
@@ -85,6 +85,7 @@ def test_every_small_size_and_some_large_ones(dtype):
     for size in (128, 202, 97 * 97, 2 * 3 * 5 * 7 * 11 * 13, 65537, 4 * 10007, 1 << 18):
         check_all_four((size,), 0, dtype)
         check_all_four((size, 2), 0, dtype)
+    check_all_four((2, 16384, 3), 1, dtype)
 
 
 def test_a_signal_that_is_cut_twice(monkeypatch):

@@ -119,7 +119,11 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> LstsqResult
     The residuals are empty unless `a` is tall. `rcond` is as in `pinv`, and `b` as in `solve`.
     """
     a, b = inexact("lstsq", a, b)
-    a = matrices("lstsq", a)
+    return LstsqResult(*_least_squares(matrices("lstsq", a), b, rcond))
+
+
+@fusing()
+def _least_squares(a: Tensor, b: Tensor, rcond: float | None) -> tuple[Tensor, ...]:
     factors = singular_spectrum("lstsq", a, watched=False)  # no vector is returned
     tolerance = eps(a) if isinstance(rcond, int | float) and rcond < 0 else rcond
     inverse = _Pseudoinverse.of("lstsq", a, factors, tolerance)
@@ -127,7 +131,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: float | None = None) -> LstsqResult
     miss = column(b) - a @ column(x) if b.ndim == 1 else b - a @ x
     residuals = pb.sum((miss * miss.conj()).real, axis=-2)
     residuals = residuals if a.shape[-2] > a.shape[-1] else residuals[..., :0]
-    return LstsqResult(x, residuals, pb.sum(inverse.kept, axis=-1), factors[1])
+    return x, residuals, pb.sum(inverse.kept, axis=-1), factors[1]
 
 
 @replayed

@@ -166,7 +166,7 @@ def _norm(
     return y if keepdims else y.reshape(tuple(size for axis, size in enumerate(y.shape) if axis not in axes))
 
 
-@fusing()
+@fusing(on_cpu=False)
 @public
 def vector_norm(
     x: ArrayLike,
@@ -182,7 +182,7 @@ def vector_norm(
     return _norm("vector_norm", x, ord, axes, keepdims, of_matrices=False)
 
 
-@fusing()
+@fusing(on_cpu=False)
 @public
 def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
     """The norm of each matrix. `ord` is "fro", "nuc", or plus or minus 1, 2 or infinity."""
@@ -191,7 +191,7 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "
     return _norm("matrix_norm", x, ord, axes, keepdims, of_matrices=True)
 
 
-@fusing()
+@fusing(on_cpu=False)
 @public
 def norm(
     x: ArrayLike,

@@ -45,7 +45,7 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
     On CUDA it is `fusing`.
     """
     calls_of = functools.lru_cache(_SIGNATURES)(lambda *_: _Calls())
-    fused = fusing()(function)
+    fused = fusing(on_cpu=False)(function)
 
     def prepared(args: tuple[object, ...], kwargs: dict[str, object]) -> Callable[..., object]:
         def of_tensors(*tensors: Tensor) -> R:

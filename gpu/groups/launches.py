@@ -27,7 +27,8 @@ def copy_launch(piece: Piece, dtype: DType, source: int, target: int) -> Launch:
     axes = zip(piece.shape, piece.source_strides, piece.target_strides)
     digits = [Digit(size, (read % wrap, written)) for size, read, written in axes]
     (types, walk), size = pack_walk([digits[::-1]], reach), points(digits)
-    places = source + piece.source_start * dtype.itemsize, target + piece.target_start * dtype.itemsize
+    # The source may be too large for an offset from a stand-in.
+    places = source, target + piece.target_start * dtype.itemsize, piece.source_start
     name, args = f"copy_piece<{ctype(dtype)}, {_EACH}, {types}>", (walk, size, *piece.flips, piece.adds_zero)
     return Launch(_SOURCE, name, ceil_div(size, _THREADS * _EACH), _THREADS, (*places, *args))
 

@@ -25,7 +25,7 @@ MAX_ADDRESSES = _CAPACITIES[-1] - 1  # the first is 0, for the words that are no
 
 # While launches are planned, an address is a tag, the number of a buffer, and an offset.
 _TAG, _TAG_SHIFT, _SLOT_SHIFT = 0xA5D7, 48, 32
-_ZERO_OFFSET = 1 << 31  # so that one may point before its buffer
+MAX_OFFSET = 1 << 31  # either way, since an address may point before its buffer
 _MASK = (1 << 64) - 1
 _GRID = struct.Struct("=IHH")  # the first word of a row
 
@@ -40,8 +40,8 @@ def can_merge(launch: Launch) -> bool:
 
 
 def stand_in(slot: int) -> int:
-    """What stands for the address of buffer number `slot`. Offsets of up to 2 GB may be added to it."""
-    return _TAG << _TAG_SHIFT | slot << _SLOT_SHIFT | _ZERO_OFFSET
+    """What stands for the address of buffer number `slot`. Less than `MAX_OFFSET` may be added to it."""
+    return _TAG << _TAG_SHIFT | slot << _SLOT_SHIFT | MAX_OFFSET
 
 
 class Row(NamedTuple):
@@ -77,7 +77,7 @@ def as_row(launch: Launch) -> Row:
             for number, (word,) in enumerate(struct.iter_unpack("=Q", words[8 * first :]), first):
                 if word >> _TAG_SHIFT == _TAG:
                     slots[number] = word >> _SLOT_SHIFT & 0xFFFF
-                    struct.pack_into("=q", words, 8 * number, (word & 0xFFFFFFFF) - _ZERO_OFFSET)
+                    struct.pack_into("=q", words, 8 * number, (word & 0xFFFFFFFF) - MAX_OFFSET)
     return Row(launch, bytes(words), tuple(reads), slots)
 
 

@@ -22,7 +22,7 @@ from pullback.gpu import graphs
 from pullback.gpu.engine import CudaEngine
 from pullback.gpu.groups import lanes
 from pullback.gpu.groups.launches import copy_launch, product_launch
-from pullback.gpu.groups.merging import Row, as_row, batches, can_merge, merged, stand_in
+from pullback.gpu.groups.merging import MAX_OFFSET, Row, as_row, batches, can_merge, merged, stand_in
 from pullback.gpu.groups.recording import Recorder
 from pullback.gpu.kernels.launch import Launch
 from pullback.gpu.step import Step, scratch_layout
@@ -97,7 +97,8 @@ class Layout:
         if not (step.concurrent or op is contract_op):
             return self._library.append((equation, step.scratch))
         self._reserve([equation], step.scratch)
-        launches = recorder.launches(step, self.arguments(equation)(stand_in))
+        in_reach = self.scratch < MAX_OFFSET
+        launches = recorder.launches(step, self.arguments(equation)(stand_in)) if in_reach else []
         # A product that needs a launch of its own has work enough for it.
         if launches and all(map(can_merge, launches)) and op is not contract_op:
             self.jobs.append(Job(launches, equation))

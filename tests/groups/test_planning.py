@@ -9,14 +9,14 @@ from groups.blocks import mixed, moved, random_blocks
 
 import pullback as pb
 from pullback.compiler.groups.limits import GroupLimits
-from pullback.compiler.groups.ops import copies, grouped
+from pullback.compiler.groups.ops import Piece, copies, grouped
 from pullback.compiler.groups.strides import Strided, in_step
 from pullback.compiler.schedule import schedule
 from pullback.cpu.groups import share_out
 from pullback.extend import BackendKind, Family, Primitive
 from pullback.gpu import Launch, Step, catalogue
-from pullback.gpu.groups import launches  # noqa: F401  (it adds to the catalogue)
 from pullback.gpu.groups.lanes import MAX_LANES, shared_out
+from pullback.gpu.groups.launches import copy_launch
 from pullback.gpu.groups.merging import MAX_ADDRESSES, as_row, batches, merged, stand_in
 from pullback.gpu.groups.recording import Recorder
 from pullback.gpu.groups.steps import Layout
@@ -152,6 +152,13 @@ def test_a_table_gives_each_block_its_place_and_its_arguments():
     blocks = one.table[: one.rows_at].view(np.uint32).reshape(-1, 4).tolist()
     assert blocks == [*([0, x, y, 0] for y in range(3) for x in range(2)), [1, 0, 0, 0], [1, 0, 0, 1]]
     assert one.launch.grid == 8
+
+
+def test_a_piece_may_lie_far_into_its_source():
+    piece = Piece(0, (9,), 5 << 30, (1,), 2, (1,))
+    row = as_row(copy_launch(piece, np.dtype("float64"), stand_in(3), stand_in(4)))
+    assert list(row.slots.values()) == [3, 4]
+    assert struct.unpack_from("3q", row.words, 8) == (0, 16, 5 << 30)
 
 
 def test_only_launches_of_one_kernel_merge_and_their_addresses_fit():

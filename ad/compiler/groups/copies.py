@@ -83,7 +83,7 @@ class _Moves:
             op, inputs, outputs, _ = equation
             if op is assemble.unslice or (op is scalar.add and all(map(self.is_term, inputs))):
                 self.sums.add(outputs[0])
-            elif op in _VIEWS and (view := self.through(equation)):
+            elif op in _VIEWS and outputs[0].spec.size and (view := self.through(equation)):
                 self.views[outputs[0]] = view
             level = max([self.levels.get(x, 0) for x in inputs], default=0) + (not self.only_moves(equation))
             self.levels.update(dict.fromkeys(outputs, level))
@@ -213,7 +213,7 @@ def tabulate_copies(program: Program, target: Target) -> Program:
         if var not in stored and var not in read:
             continue
         must_store = var in stored or (op is assemble.concatenate and len(inputs) > target.max_parts)
-        suits = is_inexact(var.spec.dtype) and var.spec.size <= limits.elements
+        suits = is_inexact(var.spec.dtype) and 0 < var.spec.size <= limits.elements
         if op is views.reshape and must_store:
             stored.update(inputs)
         elif must_store and suits and (made := _tabulated(moves, equation, target)):

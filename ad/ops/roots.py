@@ -3,7 +3,7 @@
 The chain rule cannot give them: it has lost `sign(0) ** 2` before it meets the square. So a traced root
 remembers, as its `form`, how to compute its square without the root. Scaling, views and `where` hand that
 on; a product of two roots that are equal, or an even power, uses it. Any other op sees the root through
-`kink`, which warns. `origins.py` finds what moves the zero.
+`kink`, which warns. `trails.py` finds what moves the zero.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from pullback.core.primitive import F, Primitive, Rule
 from pullback.core.staging import is_literal
 from pullback.core.state import setting, state
 from pullback.core.tensor import Tensor, Tracer
-from pullback.ops import origins, scalar, views
+from pullback.ops import scalar, trails, views
 from pullback.ops.assemble import concatenate
 from pullback.ops.contract import contract_op
 from pullback.ops.gather import gather
@@ -63,7 +63,7 @@ def kinked(value: Tensor, *xs: Tensor, square: Thunk | None = None, name: Hashab
         return value
 
     def watches(at: Tensor) -> list[Watch]:
-        return [watch for x in xs for watch in origins.visible_watches(x, at)]
+        return [watch for x in xs for watch in trails.visible_watches(x, at)]
 
     if square is None:
         return watched(value, watches(is_zero(value)))
@@ -78,7 +78,7 @@ def square_root(x: Tensor, y: Tensor) -> Tensor:
     def watches(at: Tensor) -> list[Watch]:
         if isinstance(x.form, Root) and x.form.radical.watches and not x.form.factor:
             return []  # its own kinks tell
-        return origins.watches(x, at)
+        return trails.watches(x, at)
 
     def square() -> Tensor:
         return scalar.where(is_zero(y), x + 0.0, scalar.square(y))
@@ -90,7 +90,7 @@ def steep(y: Tensor, x: Tensor, at: Thunk) -> Tensor:
     """`y`, declared to be like a root of `x` where `at()` holds: a second derivative there warns."""
     if y.derivative_order < 2 or not x.derivative_order or isinstance(x.form, Root):  # that has its own kinks
         return y
-    return watched(y, origins.watches(x, at()))
+    return watched(y, trails.watches(x, at()))
 
 
 def _root(

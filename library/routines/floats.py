@@ -16,6 +16,7 @@ from pullback.extend import (
     elementwise,
     inexact,
     is_complex,
+    kinked,
     promote,
 )
 from pullback.routines.arguments import family, integers, routine, tensor
@@ -64,7 +65,8 @@ _cube_root = family.add(
 @routine
 def cbrt(x: ArrayLike, /) -> Tensor:
     """The real cube root."""
-    return _cube_root(_real("cbrt", x))
+    root = _cube_root(_real("cbrt", x))
+    return kinked(root, x) if isinstance(x, Tensor) else root
 
 
 @routine

@@ -6,13 +6,15 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pullback.core.primitive import AnyOp, Params, Primitive
+from pullback.core import dtypes as dt
+from pullback.core.primitive import AnyOp, MultiPrimitive, Params, Primitive
 from pullback.core.program import Atom, Program, Var
 from pullback.core.staging import is_literal, is_staging
 from pullback.core.tensor import Tensor, Tracer
 from pullback.ops import assemble, gather, scalar, views
-from pullback.ops.call import call
+from pullback.ops.call import call, checkpoint_op
 from pullback.ops.contract import contract_op
+from pullback.ops.control import cond_op, scan_op, while_op
 from pullback.ops.cumulative import cumulative_sum
 from pullback.ops.higher_order import per_program
 from pullback.ops.kinks import kink
@@ -23,6 +25,7 @@ _MAX_DEPTH = 48  # ops that a trail goes back, and so keeps the operands of aliv
 _TRACED = Tracer, Var
 SCALINGS = scalar.multiply, scalar.zmul
 _PRODUCTS = frozenset([scalar.square, scalar.multiply, contract_op])
+_PEAKED = scalar.cos, scalar.cosh
 QUOTIENTS = scalar.divide, scalar.zdiv
 EXTREMA = scalar.maximum, scalar.minimum
 LOGARITHMS = scalar.log, scalar.log2, scalar.log10, scalar.acos, scalar.acosh  # they are 0 at 1
@@ -37,17 +40,18 @@ _RECORDED = frozenset([*scalar.PUBLIC, scalar.cast, *SCALINGS, *QUOTIENTS, *_STA
 
 
 class Origin(NamedTuple):
-    """The form of `op(*operands, **params)`, or of its result of number `result`. An argument has no op."""
+    """The form of `op(*operands, **params)`, or of its result of number `result`. A trail ends with no op."""
 
     op: AnyOp | None
     operands: Sequence[Tensor]
     params: Params
     depth: int
-    squared: bool  # whether the trail holds what may be a square
+    squared: bool  # whether the trail holds what may be a square, or a peak like that of `cos`
     result: int = 0
 
 
 ARGUMENT = Origin(None, (), {}, 0, False)
+SEALED = Origin(None, (), {}, 0, True)
 
 
 def as_argument(x: Tensor) -> Tensor:
@@ -77,12 +81,18 @@ def recorded(op: Primitive, *operands: Tensor, **params: object) -> Tensor | Non
     if is_square and depth >= _MAX_DEPTH // 2:  # it must leave room for the sum, up to the root
         operands, depth = tuple(map(bare, operands)), 0
     if depth < _MAX_DEPTH and y.form is None and y.derivative_order > 1:
-        y.form = Origin(op, operands, params, depth + 1, squared or is_square)
+        y.form = Origin(op, operands, params, depth + 1, squared or is_square or op in _PEAKED)
     return y
 
 
 def bare(x: Tensor) -> Tensor:
     return x.with_form(None) if isinstance(x, Tracer) and x.form else x
+
+
+def may_be_flat(x: Tensor) -> bool:
+    """Whether its trail shows a square, a constant that may cancel, or an op that holds programs."""
+    origin = x.form
+    return type(origin) is Origin and (origin.squared or origin.op in SHIFTS or origin.op in LOGARITHMS)
 
 
 def is_product(x: Tensor) -> bool:
@@ -104,7 +114,25 @@ def may_be_square(op: AnyOp, operands: Sequence[Tensor | Atom], params: Params) 
 
 for _op in _RECORDED:
     _op.def_form(functools.partial(recorded, _op))
-    _op.starts_form = _op in _STARTS or _op in SHIFTS or _op in LOGARITHMS
+    _op.starts_form = _op in _STARTS or _op in (*SHIFTS, *LOGARITHMS, *_PEAKED)
+
+
+def sealed(op: MultiPrimitive) -> None:
+    """Mark the results of an op that holds programs. No trail leads into those, so any zero may be flat."""
+
+    def mark(*operands: Tensor, **params: object) -> Sequence[Tensor]:
+        results = op.dispatch(*operands, **params)
+        for y in results:
+            if y.form is None and dt.is_inexact(y.dtype) and y.derivative_order > 1:
+                y.form = SEALED
+        return results
+
+    op.def_form(mark)
+    op.starts_form = True
+
+
+for _holder in (scan_op, while_op, cond_op, checkpoint_op):
+    sealed(_holder)
 
 
 # Across `jit`
@@ -114,14 +142,22 @@ for _op in _RECORDED:
 def _gives_squares(program: Program) -> bool:
     squared: set[Atom] = set()
     for op, inputs, outputs, params in program.equations:
-        if may_be_square(op, inputs, params) or (op in _RECORDED and not squared.isdisjoint(inputs)):
+        is_flat = may_be_square(op, inputs, params) or op in _PEAKED or (op.compiled and op.starts_form)
+        if is_flat or (op in _RECORDED and not squared.isdisjoint(inputs)):
             squared.update(outputs)
     return not squared.isdisjoint(program.outputs)
 
 
 @per_program
 def _has_unexplained_root(program: Program) -> bool:
-    return any(op is kink and params.get("unseen") for op, _, _, params in program.equations)
+    """Whether the trail of a root in it leads to its inputs."""
+    reached: set[Atom] = set(program.inputs)
+    for op, inputs, outputs, params in program.equations:
+        if op is kink and params.get("unseen") and inputs[1] in reached:
+            return True
+        if op in _RECORDED and op is not contract_op and not reached.isdisjoint(inputs):
+            reached.update(outputs)
+    return False
 
 
 @call.def_form
@@ -129,7 +165,7 @@ def _call(*operands: Tensor, program: Program) -> Sequence[Tensor] | None:
     """A trail leads into a program and out of it, if the program is run op by op."""
     if not any(x.derivative_order > 1 for x in operands):
         return None
-    if any(type(x.form) is Origin and x.form.squared for x in operands) and _has_unexplained_root(program):
+    if any(map(may_be_flat, operands)) and _has_unexplained_root(program):
         return tuple(program.evaluate(*operands))
     if not _gives_squares(program):
         return None

@@ -27,12 +27,14 @@ from pullback.ops.origins import (
     QUOTIENTS,
     REARRANGING,
     SCALINGS,
+    SEALED,
     SHIFTS,
     STEPS,
     SUMS,
     Origin,
     bare,
     is_product,
+    may_be_flat,
     may_be_square,
 )
 
@@ -60,7 +62,7 @@ def watches(x: Tensor, at: Tensor) -> list[Watch]:
 
 def visible_watches(x: Tensor, at: Tensor) -> list[Watch]:
     """As `watches`, for a zero that is taken to have a slope unless the last few ops show that it is flat."""
-    return [Watch(x, at), *_search(_Lead(x, at, _NEAR))]
+    return [Watch(x, at, unseen=x.form is None), *_search(_Lead(x, at, _NEAR))]
 
 
 def _search(start: _Lead) -> list[Watch]:
@@ -75,6 +77,8 @@ def _search(start: _Lead) -> list[Watch]:
             continue
         if origin is ARGUMENT:
             found += [Watch(x, at)] if reach is None else []
+        elif origin is SEALED:
+            found.append(Watch(bare(x), at, flat=True))
         elif type(origin) is Origin and steps <= _MAX_STEPS and reach != 0:
             for step in _back(origin, lead):
                 if isinstance(step, Watch):
@@ -108,9 +112,9 @@ def _back(origin: Origin, lead: _Lead) -> Iterator[_Lead | Watch]:
         if op in LOGARITHMS or (op in SHIFTS and any(map(is_literal, operands))):
             # As in `1 - cos(x)`, a constant has cancelled, and the rest may be at its peak.
             yield from (_Lead(x, at & ~is_zero(x), None) for x in moving)
-        elif any(map(_shows_more, operands)):
+        elif any(map(may_be_flat, operands)):
             sources = _sources(origin, y, at)
-            yield from (_Lead(x, mask & is_zero(x), nearer) for x, mask in sources if _shows_more(x))
+            yield from (_Lead(x, mask & is_zero(x), nearer) for x, mask in sources if may_be_flat(x))
     elif op in _LINEAR:
         yield from (_Lead(x, mask, None) for x, mask in _sources(origin, y, at))
     elif op in QUOTIENTS:
@@ -172,14 +176,8 @@ def _factors(a: Tensor, b: Tensor, lead: _Lead) -> Iterator[_Lead | Watch]:
         cancelled = at & ~is_zero(y)
         yield Watch(bare(y), cancelled if alike else cancelled | both, flat=True)
     for x, other in [] if a is b else [(a, b), (b, a)]:
-        if reach is None or _shows_more(x):
+        if reach is None or may_be_flat(x):
             yield _Lead(x, at & is_zero(x) & ~is_zero(other), reach)
-
-
-def _shows_more(x: Tensor) -> bool:
-    """Whether a search for visible squares may find any behind `x`."""
-    origin = x.form
-    return type(origin) is Origin and (origin.squared or origin.op in SHIFTS or origin.op in LOGARITHMS)
 
 
 def _terms(origin: Origin, lead: _Lead) -> Iterator[_Lead | Watch]:
@@ -208,4 +206,6 @@ def _terms(origin: Origin, lead: _Lead) -> Iterator[_Lead | Watch]:
 @kink.def_form
 def _kink(y: Tensor, x: Tensor, at: Tensor, *, flat: bool = False, unseen: bool = False) -> Tensor | None:
     """A root that was traced in `jit` or `vmap` learns here how its operand was made outside."""
-    return watched(y, watches(x, at)) if unseen and type(x.form) is Origin and x.form.squared else None
+    if not (unseen and may_be_flat(x)):
+        return None
+    return watched(y, watches(x, at) if flat else visible_watches(x, at))

@@ -11,6 +11,7 @@ from pullback.core.primitive import Primitive
 from pullback.core.staging import Staged, is_staging
 from pullback.core.tensor import Tensor, Tracer
 from pullback.errors import DeviceError
+from pullback.ops.origins import Origin
 
 
 class _Transfer(Primitive):
@@ -26,7 +27,9 @@ class _Transfer(Primitive):
                 "device, so move tensors before or after the call"
             )
         if isinstance(x, Tracer):
-            return x._trace.process(self, operands, params)  # type: ignore[no-any-return]
+            y: Tensor = x._trace.process(self, operands, params)
+            keeps_trail = x.engine is None and type(x.form) is Origin  # which then goes with any device
+            return y.with_form(x.form) if keeps_trail and isinstance(y, Tracer) else y
         return Tensor(
             engine.upload(x.engine.download(x.data, x.spec) if x.engine else x.data), x.spec, engine
         )

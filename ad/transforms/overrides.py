@@ -18,6 +18,7 @@ from pullback.ops.higher_order import (
     HigherOrderPrimitive,
     stage_function,
 )
+from pullback.ops.origins import sealed
 from pullback.ops.reduce import reduce_sum
 from pullback.transforms.batching import Batched, BatchTrace
 from pullback.transforms.forward import jvp_flat
@@ -82,6 +83,7 @@ class _CustomOp(HigherOrderPrimitive):
 
 # (*operands, fun, rules)
 custom = core.add(_CustomOp("custom", holds=["fun"], transparent=True, opaque=True))
+sealed(custom)
 custom.def_infer(lambda *_, fun, rules: fun.output_specs)
 custom.def_decomposition(lambda *operands, fun, rules: fun.evaluate(*operands))
 

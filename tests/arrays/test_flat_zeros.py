@@ -70,6 +70,8 @@ def test_a_flat_zero_warns(name, device):
         lambda u: pb.acosh(1 + u),
         lambda u: pb.asin(u - 1),
         pb.abs,
+        pb.jit(pb.abs),
+        lambda u: pb.vmap(pb.abs)(u[None])[0],
         lambda u: pb.hypot(u, 0.0),
         lambda u: pb.linalg.norm(u[None]),
     ],
@@ -94,6 +96,18 @@ def test_a_mixed_derivative_at_a_flat_zero_warns(flat, device):
         mixed = outer(inner(lambda x, y: pb.cos(pb.sqrt(flat(x, y)))), 1)
         with pytest.warns(pb.DerivativeWarning):
             pb.jit(mixed)(pb.zeros(2), pb.zeros(2)).tolist()
+
+
+@pytest.mark.parametrize("name", ["jit", "jit of a cosine", "checkpoint", "scan", "cond", "custom rule"])
+def test_abs_of_a_flat_zero_from_another_program_warns(name, device):
+    for hessian in hessians(lambda x: abs(FLAT[name](x)))[3:]:
+        with pytest.warns(pb.DerivativeWarning):
+            hessian(pb.zeros(2)).tolist()
+
+
+def test_a_number_keeps_its_trail_when_it_is_given_a_device(device):
+    with pytest.warns(pb.DerivativeWarning):
+        pb.grad(pb.grad(lambda x: abs(pb.asarray(x * x))))(0.0).item()
 
 
 def test_roots_stay_quiet_away_from_their_steep_points(device):

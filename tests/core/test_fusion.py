@@ -215,7 +215,7 @@ EDGES = [
     [
         (lambda a, b: a / b, 1),
         (lambda a, b: pb.sqrt(a) + 0 * pb.isnan(b), 1),
-        (lambda a, b: pb.log(a) + 0 * pb.isnan(b), 4),
+        (lambda a, _: pb.log(a), 4),  # NumPy's own is off by nearly that
         (pb.extend.multiply_tangent, 0),
         (pb.extend.divide_tangent, 2),
         (lambda a, b: pb.where(pb.extend.multiply_tangent(a, b) + 1 > 0, a, b), 0),

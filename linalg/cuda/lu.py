@@ -57,10 +57,14 @@ def full_pivot_phases(lu: Matrices, rows: int, columns: int, candidates: int) ->
     return [launch(p, p + 1, 1, 512) if p % 2 else launch(p, p + 1, sharing, 4 * WARP) for p in range(phases)]
 
 
-@catalogue.entry("linalg.keep_nan", samples=[(sample("complex64", 9), sample("complex64", 9))])
-def keep_nan(a: Matrices, lu: Matrices) -> Launch:
-    """Makes the last pivot NaN if `a` has one."""
-    return kernel(f"pivoting:keep_nan<{a.ctype}>", min(ceil_div(a.size, 256), 1 << 14), 256, a.address, lu)
+@catalogue.entry("linalg.around_getrf", samples=[(sample(t, 9).T, 0, 0) for t in ("float32", "complex128")])
+def around_getrf(a: Matrices, exponents: int, info: int) -> tuple[Launch, Launch]:
+    """What makes matrices safe for cuSOLVER's getrf, and what undoes that."""
+    grid = a.count * a.columns
+    return (
+        kernel(f"pivoting:before_getrf<{a.ctype}>", grid, 256, a, exponents),
+        kernel(f"pivoting:after_getrf<{a.ctype}>", grid, 128, a, exponents, info),
+    )
 
 
 @planner(primitives.lu)
@@ -82,15 +86,18 @@ def plan_lu(
     else:
         work, swaps = by_columns(builder, a), builder.temporary(np.int32, a.count, 1, pivots.columns)
         _getrf(builder, work, swaps, info)
-        builder.launch(copy(work, lu), keep_nan(a, lu))
+        builder.launch(copy(work, lu))
         builder.launch(follow_swaps(permutation, swaps.address, swaps.columns, 1, pivots.address))
 
 
 def _getrf(builder: StepBuilder, a: Matrices, swaps: Matrices, info: Matrices) -> None:
     (m, n), solver = a.shape, builder.engine.cusolver
     work = builder.reserve(solver.routine("getrf_buffer_size", a.dtype)(m, n, 0, m) * a.dtype.itemsize)
+    before, after = around_getrf(a, builder.reserve(4 * a.count * n), info.address)
+    builder.launch(before)
     for one, *results in zip(a, swaps, info):
         builder.call("cusolver getrf", solver.routine("getrf", a.dtype), m, n, one, m, work, *results)
+    builder.launch(after)
 
 
 @planner(primitives.pivots_to_permutation)

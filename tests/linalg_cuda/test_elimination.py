@@ -146,3 +146,16 @@ def test_subnormal_and_zero_diagonals(n, dtype):
     x = compute(primitives.triangular_solve, t, b, left=True, lower=True, adjoint=False, unit=False)
     assert (x[0] == 3).all()
     assert not np.isfinite(x[1]).any()
+
+
+def test_the_vendors_lu_takes_subnormal_and_infinite_entries(dtype):
+    whole = np.round(8 * normal(dtype, 2100, 40))
+    small = np.finfo(dtype).tiny / 2**10
+    a = np.stack([whole, whole * small, whole * np.where(np.arange(40) == 3, small, 1), whole]).astype(dtype)
+    a[3, 7, 7] = np.inf
+    lu, _, permutation, info = compute(primitives.lu, a)
+    assert not info.any()
+    assert (permutation[:3] == permutation[0]).all()
+    assert_close(np.tril(lu[1:3], -1), np.tril(lu[[0, 0]], -1), dtype)
+    np.testing.assert_allclose(lu[1, 39, 39].real / small, lu[0, 39, 39].real, rtol=1e-2)
+    assert np.isnan(lu[3, 39, 39])

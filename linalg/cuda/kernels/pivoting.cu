@@ -69,11 +69,42 @@ __global__ void full_pivot_lu(Matrices<T> lu, int* rows, int* columns, Candidate
   }
 }
 
-// cuSOLVER's getrf can turn NaN into finite factors. This puts one in the last pivot if `a` has any.
-template <class T> __global__ void keep_nan(const T* a, Matrices<T> lu) {
-  i64 size = i64(lu.first.rows) * lu.first.columns;
-  int last = min(lu.first.rows, lu.first.columns) - 1;
-#pragma unroll 1
-  for (i64 e = thread_index(); e < lu.count * size; e += thread_count())
-    if (a[e] != a[e]) lu[e / size].at(last, last) = a[e];
+// cuSOLVER's getrf makes NaN of a subnormal pivot, and may never return once it meets NaN. So a column with tiny
+// entries is scaled up, which changes no pivot's place, and zeros replace one that is not finite. A block takes a
+// column, and writes nothing to an ordinary one.
+constexpr int NOT_FINITE = -1;  // in place of a column's exponent
+
+template <class T> __global__ __launch_bounds__(256) void before_getrf(Matrices<T> work, int* exponents) {
+  using R = Real<T>;
+  constexpr R tiny = smallest_normal<T> / (epsilon<T> * epsilon<T>);
+  constexpr int headroom = is_single<T> ? 64 : 512;  // octaves, half of the range
+  Team team;
+  int m = work.first.rows, n = work.first.columns;
+  T* x = &work[team.item / n].at(0, team.item % n);
+  R largest = 0;
+  bool has_tiny = false;
+#pragma unroll 8
+  for (int i = team.rank; i < m; i += team.size) {
+    R size = largest_part(x[i]);
+    largest = fmax(largest, size), has_tiny |= size > 0 && size < tiny;
+  }
+  largest = team.max(largest), has_tiny = __syncthreads_or(has_tiny);
+  int exponent = !isfinite(largest) ? NOT_FINITE : has_tiny ? max(headroom + unit_exponent(largest), 0) : 0;
+  if (exponent) for_range(team, 0, m, [&](int i) { x[i] = exponent == NOT_FINITE ? T(0) : scaled(x[i], exponent); });
+  if (team.rank == 0) exponents[team.item] = exponent;
+}
+
+// Scales U back. A column that was not finite gives NaN, as does the last pivot, and its matrix is not singular.
+template <class T> __global__ void after_getrf(Matrices<T> work, const int* exponents, int* info) {
+  Team team;
+  int m = work.first.rows, n = work.first.columns, index = team.item / n, j = team.item % n, last = min(m, n) - 1;
+  Matrix<T> lu = work[index];
+  int exponent = exponents[team.item], failed = 0;
+  if (j == last) for_range(team, 0, n, [&](int other) { failed |= exponents[i64(index) * n + other] == NOT_FINITE; });
+  if (__syncthreads_or(failed)) exponent = NOT_FINITE, info[index] = 0;
+  if (!exponent) return;
+  T nan = T(infinity<Real<T>>() * 0);
+  for_range(team, 0, min(j + 1, m), [&](int i) {
+    lu.at(i, j) = exponent == NOT_FINITE ? nan : scaled(lu.at(i, j), -exponent);
+  });
 }

@@ -26,6 +26,7 @@ from pullback.ops.gram import ALONG_COLUMNS, ALONG_ROWS, gram_product
 _MAX_BETWEEN = 64  # elementwise ops between two products that may share a kernel
 _ALONE = 4  # times the size at which two products gain by fusing, one does by itself
 _MIN_ROWS = 64  # of a matrix, beside which a few more rows of sums or of indices cost little
+_MIN_WIDTH = 4  # of its rows, since shorter ones do not fill a vector
 _MIN_SAVING = 4  # the size of outer products over that of their factors, which pays for looking those up
 
 
@@ -88,12 +89,9 @@ class _Products:
     def share_matrix(self, second: Equation) -> None:
         """Lets `f(matrix @ vector) @ matrix` read each row once, if `f` works element by element."""
         down = _as_matvec(second, self.target.min_shared_matrix)
-        if (
-            not down
-            or down.along_rows
-            or down.shape[0] < _MIN_ROWS
-            or not (found := self.first_product(down))
-        ):
+        if not down or down.along_rows or down.shape[0] < _MIN_ROWS or down.shape[1] < _MIN_WIDTH:
+            return
+        if not (found := self.first_product(down)):
             return
         (first, along), (rows, width) = found, down.shape
         row_bytes = width * down.matrix.spec.dtype.itemsize

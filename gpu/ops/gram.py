@@ -20,7 +20,6 @@ _THREAD_BYTES = 112  # of a row. With the next row and the sums, that takes 84 o
 _PORTABLE_BLOCKS, _MAX_BLOCKS = 8, 16  # of a cluster: on every device that has them, and on an H100
 _ALLOW_LARGE_CLUSTERS = 14  # of CUfunction_attribute
 _CLUSTERS_SINCE = 90  # the architecture
-_CACHED_BYTES = 20 << 20  # of the matrix, which the second-level cache keeps beside the sums
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -45,7 +44,7 @@ def gram_launch(matrix: Spec, conj: Conj, clusters: int) -> Launch:
     pack = next(count for count in (4, 2, 1) if count * item <= 16 and not width % count)
     each = ceil_div(width // pack, blocks * _THREADS)
     name = f"gram_product<{ctype(matrix.dtype)}, {pack}, {each}, {blocks}>"
-    args = (..., ..., ..., ..., rows, width // pack, *conj, _CACHED_BYTES // (width * item))
+    args = (..., ..., ..., ..., rows, width // pack, *conj)
     return Launch(SOURCE, name, clusters * blocks, _THREADS, args, each * pack * item * _THREADS)
 
 

@@ -115,7 +115,7 @@ def test_native_values(form, dtype, monkeypatch):
     ("form", "rows", "width", "dtype"),
     [("plain", 300, 24_704, "d"), ("adjoint", 65, 32_768, "D"), ("weighted", 140, 60_001, "d")]
     + [("conjugate first", 333, 9002, "F"), ("weighted", 1000, 16_000, "f"), ("residual", 9001, 777, "d")]
-    + [("plain", 70, 64_000, "d"), ("weighted", 64, 100_002, "d")],
+    + [("weighted", 700, 5000, "d"), ("plain", 70, 64_000, "d"), ("weighted", 64, 100_002, "d")],
 )
 @pytest.mark.parametrize("clusters", [True, False])
 def test_replayed_values(form, rows, width, dtype, clusters, monkeypatch):

@@ -17,8 +17,9 @@ struct Add {
     atomic(&at->im, v.im);
   }
   // The hardware's float addition flushes subnormals, which can only show when the term is tiny.
+  static constexpr float TINY = 0x1p-100f;
   static void atomic(float* at, float v) {
-    if (!(fabsf(v) < 0x1p-100f)) return void(atomicAdd(at, v));
+    if (!(fabsf(v) < TINY)) return void(atomicAdd(at, v));
     int* bits = reinterpret_cast<int*>(at);
     for (int seen = *static_cast<volatile int*>(bits), was;; ) {
       int sum = __float_as_int(__int_as_float(was = seen) + v);

@@ -92,12 +92,12 @@ def test_masks(shape, share):
     ("shape", "count", "dtype"),
     [
         ((1, 1, 64), 40_000, "float32"),
-        ((1, 70_000, 64), 300_000, "float32"),
+        ((2, 70_000, 64), 100_000, "float32"),
         ((2, 999, 65), 1025, "float32"),
         ((3, 200, 67), 129, "complex64"),
     ],
 )
-def test_rows_are_added_without_drift_and_alike_in_every_run(shape, count, dtype):
+def test_sorted_rows_are_added_without_drift_and_alike_in_every_run(shape, count, dtype):
     rng = np.random.default_rng(0)
     x, rows = (rng.random(size).astype(dtype) for size in (shape, (shape[0], count, shape[2])))
     index, want = rng.integers(-shape[1], shape[1], count), x.astype(np.result_type(dtype, float))
@@ -118,3 +118,18 @@ def test_many_updates_crowd_into_a_small_table(shape, count, dtype):
     for got in eager_and_replayed(lambda x, i, updates: x.at[i].add(updates), x, index, updates):
         np.testing.assert_array_equal(got, want)
         assert got[0].tobytes() == x[0].tobytes()
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(64, "float32"), (65, "float32"), (64, "complex64")])
+def test_rows_that_are_spread_thinly_but_for_a_few_places(width, dtype):
+    """Multiples of 1, or of the least subnormal, add exactly. The tenths at the hot places would drift."""
+    rng = np.random.default_rng(0)
+    index = np.where(rng.random(100_000) < 0.5, rng.integers(0, 3, 100_000), rng.integers(3, 5000, 100_000))
+    rows = rng.integers(1, 9, (len(index), width)) * np.where(index % 7, 1, 2.0**-149)[:, None]
+    rows = np.where(index[:, None] < 3, 0.1, rows).astype(dtype)
+    want = np.zeros((5000, width), np.result_type(dtype, float))
+    np.add.at(want, index, rows)
+    for got in eager_and_replayed(
+        lambda x, i, rows: x.at[i].add(rows), np.zeros(want.shape, dtype), index, rows
+    ):
+        np.testing.assert_allclose(got, want, 1e-7)

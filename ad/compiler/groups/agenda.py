@@ -12,10 +12,9 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from pullback.compiler.groups.limits import MAX_BUFFERS, GroupLimits
+from pullback.compiler.groups.limits import MAX_BUFFERS, GroupLimits, GroupTarget
 from pullback.compiler.groups.ops import Members, copies, grouped
 from pullback.compiler.region import fused
-from pullback.compiler.target import Target
 from pullback.core.program import Equation, Program
 from pullback.ops import views
 from pullback.ops.contract import contract_op
@@ -141,7 +140,7 @@ class _Agenda:
             self.oldest += 1
 
 
-def group_steps(program: Program, target: Target) -> Program:
+def group_steps(program: Program, target: GroupTarget) -> Program:
     """An equal program in which independent small steps of one kind are one `grouped` op."""
     if len(program.equations) < 2 or not target.groups.elements:
         return program

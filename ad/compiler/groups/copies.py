@@ -15,10 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pullback.compiler.groups.limits import MAX_BUFFERS
+from pullback.compiler.groups.limits import MAX_BUFFERS, GroupTarget
 from pullback.compiler.groups.ops import Piece, copies
 from pullback.compiler.groups.strides import Strided, in_step
-from pullback.compiler.target import Target
 from pullback.core.dtypes import is_inexact
 from pullback.core.program import Atom, Equation, Literal, Program, Var
 from pullback.ops import assemble, scalar, views
@@ -194,7 +193,7 @@ def _as_copies(var: Var, pairs: Sequence[tuple[_View, _Write]]) -> Equation:
     return Equation(copies, tuple(sources), (var,), {"pieces": tuple(pieces), "result": var.spec})
 
 
-def tabulate_copies(program: Program, target: Target) -> Program:
+def tabulate_copies(program: Program, target: GroupTarget) -> Program:
     """An equal program in which small values that must be stored, and are only moved data, are `copies`.
 
     That is done where many such copies are independent, and takes no arithmetic out of a fused kernel.
@@ -237,7 +236,7 @@ def tabulate_copies(program: Program, target: Target) -> Program:
     return Program(program.inputs, program.constants, equations, program.outputs).pruned()
 
 
-def _tabulated(moves: _Moves, equation: Equation, target: Target) -> Equation | None:
+def _tabulated(moves: _Moves, equation: Equation, target: GroupTarget) -> Equation | None:
     var = equation.outputs[0]
     if not moves.only_moves(equation):
         return None

@@ -361,7 +361,7 @@ class _Main(_Kernel):
             else:
                 self._row(_Point(positions))
             for key in columns if nest.down else ():
-                self._finish(key, task * extents.outer + outer)
+                self._finish(key, task % extents.blocks * extents.outer + outer)
                 self.totals[key].value = self.identities[key]
         for key in self.totals:
             if key not in columns:

@@ -38,7 +38,7 @@ def _table(loops: Loops, space: Space, sizes: Sequence[int]) -> Array:
 
 
 def _combining(region: Region, space: Space, loops: Loops) -> Loops:
-    """The loops that combine partial results. A kernel that runs down leaves a dense set for each task."""
+    """The loops that combine partial results. A kernel that runs down leaves a dense set for each block."""
     if not loops.nest.down:
         return loops
     along = plan_loops(region, space, may_run_down=False)

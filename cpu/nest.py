@@ -71,12 +71,10 @@ class Nest(NamedTuple):
     accesses: tuple[Stream, ...]
     steps: Shape  # each pattern's stride in the vector dimension: 0, 1, -1 or STRIDED
     per_row: tuple[bool, ...]  # whether each pattern stands still within a row
-    whole: bool  # whether every vector is full
-    short: bool  # whether a block has so few rows that its sums of columns may stay in single precision
-    prefetches: bool
-    tiles: tuple[
-        Shape, ...
-    ]  # if one vector spans several tiny dimensions, each pattern's offset in each lane
+    tiles: tuple[Shape, ...]  # if a vector spans several tiny dimensions, each pattern's offset in each lane
+    whole: bool = False  # whether every vector is full
+    short: bool = False  # whether a block has so few rows that its sums of columns may stay in float32
+    prefetches: bool = False
 
 
 class Extents(NamedTuple):
@@ -168,11 +166,30 @@ def _arranged(
     return (True, rows[:-1], rows[-1], columns) if across else (False, rows, columns[-1], columns[:-1])
 
 
+def _runs_down(region: Region, rows: list[Dimension], columns: list[Dimension], costs: _Costs) -> bool:
+    kinds = {sink.kind for sink in region.sinks} | {node.kind for node in region.nodes}
+    if "columns" not in kinds or kinds & {"reduce", "row_store", "row_total"} or not (rows and columns):
+        return False
+    return rows[-1].size >= _TILE and costs.along(rows[-1]) < costs.along(columns[-1])
+
+
+def _suits_tiles(region: Region, space: Space) -> bool:
+    """Whether it only maps, and over dimensions so tiny that any two fit a vector."""
+    sizes = space.rows + space.columns
+    return (
+        math.prod(sizes) >= _MANY
+        and max(sizes) ** 2 <= _MAX_TILED
+        and all(sink.kind == "store" for sink in region.sinks)
+        and not any(node.kind in ("reduce", "guard") for node in region.nodes)
+        and not any(access.strays for access in space.accesses)
+    )
+
+
 def _tiled(dimensions: list[Dimension]) -> tuple[list[Dimension], Dimension, tuple[Shape, ...]]:
     """The other dimensions, the one that stands for the innermost few, and the patterns' offsets in that."""
     rest = sorted(dimensions, key=lambda d: -abs(d.strides[-1]))
     tiles: list[Shape] = [(0,)] * len(dimensions[0].strides)
-    while rest and len(tiles[0]) * rest[-1].size <= _MAX_TILED:
+    while len(tiles[0]) * rest[-1].size <= _MAX_TILED:
         size, strides = rest.pop()
         tiles = [tuple(i * s + at for i in range(size) for at in tile) for s, tile in zip(strides, tiles)]
     dense = tuple(range(len(tiles[0])))
@@ -180,11 +197,25 @@ def _tiled(dimensions: list[Dimension]) -> tuple[list[Dimension], Dimension, tup
     return rest, Dimension(len(dense), steps), tuple(tiles)
 
 
-def _runs_down(region: Region, rows: list[Dimension], columns: list[Dimension], costs: _Costs) -> bool:
-    kinds = {sink.kind for sink in region.sinks} | {node.kind for node in region.nodes}
-    if "columns" not in kinds or kinds & {"reduce", "row_store", "row_total"} or not (rows and columns):
-        return False
-    return rows[-1].size >= _TILE and costs.along(rows[-1]) < costs.along(columns[-1])
+def _cut(region: Region, nest: Nest, outer: Shape, length: int, inner: Shape, tasks: int) -> Extents:
+    """The loops of these sizes, in about so many tasks."""
+    count, padded, strided = math.prod(outer), -(-length // _TILE) * _TILE, STRIDED in nest.steps
+    if nest.down:  # strided columns share their cache lines, and a total has one result for each block
+        most = 1 if strided or any(sink.kind == "total" for sink in region.sinks) else count
+    elif any(sink.kind == "columns" for sink in region.sinks):  # each outer block has sums of its own
+        most = min(-(-count // _FEW_ROWS), _MAX_OUTER_BLOCKS)
+    else:
+        most = count
+    if not nest.across and any(node.kind == "reduce" for node in region.nodes):
+        block = padded
+    elif strided and count >= 8 and not (nest.across or nest.down):
+        block = _TILE
+    else:
+        block = -(-padded // _TILE // -(-tasks // min(most, tasks))) * _TILE
+    blocks = -(-length // block)
+    outer_block = -(-count // min(most, -(-tasks // blocks)))
+    outer_blocks, ranks = -(-count // outer_block), (len(outer), len(inner))
+    return Extents(count, outer_block, outer_blocks, length, block, blocks, math.prod(inner), padded, *ranks)
 
 
 def plan_loops(region: Region, space: Space, *, may_run_down: bool = True) -> Loops:
@@ -196,69 +227,45 @@ def plan_loops(region: Region, space: Space, *, may_run_down: bool = True) -> Lo
         for side, sizes in enumerate((space.rows, space.columns))
     )
     sizes = [node.dtype.itemsize for node in region.nodes if is_float(node.dtype)]
-    widest = max(sizes or [4, *(node.dtype.itemsize for node in region.nodes)])
-    lanes, work = processor().vector_bytes // widest, _cycles(region.nodes)
+    lanes = processor().vector_bytes // max(sizes or [4, *(node.dtype.itemsize for node in region.nodes)])
     if not rows and not columns:
         lanes, rows = 1, [Dimension(1, (0,) * len(patterns))]
     streams = [0] * len(patterns)
     for buffer, pattern, _ in accesses:
         streams[pattern] += 1 + (buffer >= 0 and is_complex(region.buffers[buffer]))
-    costs = _Costs(lanes, work, streams)
+    costs, points = _Costs(lanes, _cycles(region.nodes), streams), math.prod(space.rows + space.columns)
+
+    tiles: tuple[Shape, ...] = ()
     if down := may_run_down and _runs_down(region, rows, columns, costs):
         across, outer, vector, inner = False, columns, rows[-1], rows[:-1]
     else:
         across, outer, vector, inner = _arranged(region, rows, columns, costs)
-    position: int | None = next(i for i, dimension in enumerate(rows + columns) if dimension is vector)
-    points = math.prod(space.rows + space.columns)
     long = points * _runs.get() >= _LONG
-    if long and (vector.size >= 16 * lanes or vector.size % (2 * lanes) == 0) and _is_a_chain(region.nodes):
-        lanes *= 2
-    tiles: tuple[Shape, ...] = ()
-    plain = all(sink.kind == "store" for sink in region.sinks) and not any(a.strays for a in accesses)
-    plain &= not any(node.kind in ("reduce", "guard") for node in region.nodes)
-    if plain and points >= _MANY and max(space.rows + space.columns) ** 2 <= _MAX_TILED:
-        (outer, vector, tiles), position = _tiled(rows + columns), None
+    if _suits_tiles(region, space):
+        outer, vector, tiles = _tiled(rows + columns)
         lanes = vector.size
+    elif long and (vector.size >= 16 * lanes or vector.size % (2 * lanes) == 0) and _is_a_chain(region.nodes):
+        lanes *= 2
 
-    steps = tuple(stride if abs(stride) <= 1 else STRIDED for stride in vector.strides)
-    within = inner if across else [*inner, vector]
-    per_row = tuple(not any(d.strides[i] for d in within) for i in range(len(patterns)))
-
-    count, inner_count, length = (
-        math.prod(d.size for d in outer),
-        math.prod(d.size for d in inner),
-        vector.size,
+    within, outer_sizes = inner if across else [*inner, vector], tuple(d.size for d in outer)
+    nest = Nest(
+        lanes,
+        across,
+        down,
+        ranks=(min(len(outer), 2), min(len(inner), 2)),
+        accesses=accesses,
+        steps=tuple(stride if abs(stride) <= 1 else STRIDED for stride in vector.strides),
+        per_row=tuple(not any(d.strides[i] for d in within) for i in range(len(patterns))),
+        tiles=tiles,
     )
     tasks = task_count(points * costs._replace(lanes=lanes).along(vector))
-    # Each outer block has its own partial sums of the columns, so there must be few of them.
-    by_column = any(sink.kind == "columns" for sink in region.sinks)
-    most = 1 if down else min(-(-count // _FEW_ROWS), _MAX_OUTER_BLOCKS) if by_column else count
-    padded = -(-length // _TILE) * _TILE
-    if not across and any(node.kind == "reduce" for node in region.nodes):
-        block = padded
-    elif STRIDED in steps and count >= 8 and not (across or down):
-        block = _TILE
-    else:
-        block = -(-padded // _TILE // -(-tasks // min(most, tasks))) * _TILE
-    blocks = -(-length // block)
-    outer_block = -(-count // min(most, -(-tasks // blocks)))
-    # Small kernels do without these two, so that one serves all their sizes.
-    whole = (long or bool(tiles)) and length % lanes == 0
-    short = points >= _LONG and by_column and not down and outer_block <= _FEW_ROWS
-    ranks = min(len(outer), 2), min(len(inner), 2)
-    nest = Nest(
-        lanes, across, down, ranks, accesses, steps, per_row, whole, short, whole and points >= _LONG, tiles
+    extents = _cut(region, nest, outer_sizes, vector.size, tuple(d.size for d in inner), tasks)
+    # Small kernels do without these, so that one serves all their sizes.
+    whole = (long or bool(tiles)) and vector.size % lanes == 0
+    by_column = any(sink.kind == "columns" for sink in region.sinks) and not down
+    short = points >= _LONG and by_column and extents.outer_block <= _FEW_ROWS
+    nest = nest._replace(whole=whole, short=short, prefetches=whole and points >= _LONG)
+    position = next((i for i, dimension in enumerate(rows + columns) if dimension is vector), None)
+    return Loops(
+        nest, extents, [vector.size, *vector.strides, *walk_table(outer), *walk_table(inner)], position
     )
-    extents = Extents(
-        count,
-        outer_block,
-        -(-count // outer_block),
-        length,
-        block,
-        blocks,
-        inner_count,
-        padded,
-        len(outer),
-        len(inner),
-    )
-    return Loops(nest, extents, [length, *vector.strides, *walk_table(outer), *walk_table(inner)], position)

@@ -2,42 +2,34 @@
 
 import itertools
 import math
+import sys
 
 import pytest
 from core.test_capabilities import all_cases, checked_by
 
 import pullback as pb
 from pullback.compiler.simplify import Simplifier
-from pullback.core.registry import registry
+from pullback.core.registry import Family, registry
 from pullback.core.staging import stage
 from pullback.cpu.segment import inlined
 from pullback.ops.higher_order import HigherOrderPrimitive
 
 CPU = pb.BackendKind.CPU
-FAMILIES = [
-    "core",
-    "einsum",
-    "special",
-    "nn",
-    "linalg",
-    "random",
-    "sparse",
-    "routines",
-    "integrate",
-    "stats",
-    "fft",
-]
-BUILT_IN = {op for name in FAMILIES for op in registry.families[name].ops}
+registry.load_built_in()
+MODULES = [module for name, module in list(sys.modules.items()) if name.startswith("pullback.")]
+FAMILIES = {x for module in MODULES for x in vars(module).values() if isinstance(x, Family)}  # and no test's
+BUILT_IN = {op for family in FAMILIES for op in family.ops}
 MAY_USE_PYTHON = {"callback"}
 HOLD_OTHERS = {"scan", "while_loop", "cond", "fused", "loop_kernel", "grouped", "copies"}
-NEVER_EMPTY = ("fft", "argmin", "argmax")  # their public functions refuse an empty axis
+NEVER_EMPTY = ("fft", "argmin", "argmax", "sparse.direct")  # an empty axis makes their operands invalid
 SIZES = (0, 1, 4099, 1 << 15)  # with a prime, and one past any limit that the cache sets
 
 
 def test_every_op_has_native_code_or_a_decomposition():
     cells = {op.name: registry.cell(op, CPU) for op in BUILT_IN}
     lacking = {name for name, cell in cells.items() if cell.plan and not (cell.generated or cell.routine)}
-    assert lacking <= MAY_USE_PYTHON
+    assert lacking == MAY_USE_PYTHON
+    assert {"fft.c2c", "nn.slide", "sparse.product", "linalg.svd_factor"} < set(cells)
 
 
 class Collector(Simplifier):

@@ -182,6 +182,8 @@ def test_sums_of_a_few_long_columns(dtype):
     for shape in (3, 70_001), (2, 70_001, 3), (1, 5000, 2):
         x = pb.asarray(normal(*shape)(np.random.default_rng(0), np.dtype(dtype)))
         assert_close(pb.jit(f)(x), f(x))
+    x = pb.asarray(normal(500, 3, 200)(np.random.default_rng(0), np.dtype(dtype)))
+    assert_close(pb.jit(lambda x: pb.sum(x, axis=(0, 2)))(x), pb.sum(x, axis=(0, 2)))
 
 
 @pytest.mark.parametrize(("side", "rank", "dtype"), [(2, 12, "float64"), (3, 8, "complex64")])

@@ -21,6 +21,7 @@ FAMILIES = {x for module in MODULES for x in vars(module).values() if isinstance
 BUILT_IN = {op for family in FAMILIES for op in family.ops}
 MAY_USE_PYTHON = {"callback"}
 HOLD_OTHERS = {"scan", "while_loop", "cond", "fused", "loop_kernel", "grouped", "copies"}
+HOLD_SIZES = {"shape", "starts", "size", "stages"}  # parameters that fix the operands' shapes
 NEVER_EMPTY = ("fft", "argmin", "argmax", "sparse.direct")  # an empty axis makes their operands invalid
 SIZES = (0, 1, 4099, 1 << 15)  # with a prime, and one past any limit that the cache sets
 
@@ -58,7 +59,7 @@ def variants(op, specs, params):
     fixed = not own or "dtype" in params or any(params.get("conj", ()))
     for dtype in [own] if fixed else op.dtypes:
         yield [x.with_dtype(dtype) if x.dtype == own else x for x in specs]
-    if registry.cell(op, CPU).routine and not {"shape", "starts", "size"} & set(params):
+    if registry.cell(op, CPU).routine and not HOLD_SIZES & set(params):
         for old, new in itertools.product({size for x in specs for size in x.shape}, SIZES):
             shapes = [tuple(new if n == old else n for n in x.shape) for x in specs]
             if max(map(math.prod, shapes)) < 1 << 28 and (new or not op.name.startswith(NEVER_EMPTY)):

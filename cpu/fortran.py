@@ -10,6 +10,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Literal
@@ -85,7 +86,7 @@ class Fortran(enum.Enum):
         return wrapper
 
     @staticmethod
-    @functools.cache
+    @functools.lru_cache(1)
     def integer() -> DType:
         """The dtype of this SciPy's sizes and indices."""
         return np.dtype(f"i{_integer_bytes()}")
@@ -98,8 +99,12 @@ def _foreign(full: str, arity: int) -> Callable[..., None]:
 
 @functools.lru_cache(4)
 def _extension(name: str, public: str) -> ModuleType:
-    module = None if "scipy.linalg" in sys.modules else _alone(f"scipy.linalg.{name}")
-    return module or importlib.import_module(f"scipy.linalg.{public}")
+    # `_alone` takes none of the import system's locks, so another thread would find its module half loaded.
+    only_thread = threading.enumerate() == [threading.current_thread()]
+    if only_thread and "scipy.linalg" not in sys.modules and (module := _alone(f"scipy.linalg.{name}")):
+        return module
+    importlib.import_module("scipy.linalg")  # first, or two threads take its lock and the module's crosswise
+    return importlib.import_module(f"scipy.linalg.{public}")
 
 
 def _exports(name: str) -> dict[str, object]:

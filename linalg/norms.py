@@ -151,7 +151,7 @@ def _unscaled(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor | None
     return pb.sqrt(total) if spec.size * _tiny(spec.dtype) < least <= most < math.inf else None
 
 
-@functools.cache
+@functools.lru_cache(4)
 def _tiny(dtype: DType) -> float:
     return float(np.finfo(dtype).tiny)
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from pullback.core import dtypes as dt
 from pullback.core.eager import is_eager
 from pullback.core.staging import is_literal
+from pullback.core.state import state
 from pullback.core.tensor import Tensor
 from pullback.ops import scalar, views
 from pullback.ops.call import call
@@ -75,7 +76,10 @@ def _search(start: _Lead) -> list[Watch]:
         origin, steps = x.form, steps + 1
         if not (_moves(x) and at.size and x.size):
             continue
-        if origin is ARGUMENT:
+        if x._trace.level < state.trace.level:  # a body must capture no more than it reads
+            if reach is None or may_be_flat(x):
+                found.append(Watch(x, at, flat=True, unseen=origin is None))
+        elif origin is ARGUMENT:
             found += [Watch(x, at)] if reach is None else []
         elif origin is SEALED:
             found.append(Watch(bare(x), at, flat=True))

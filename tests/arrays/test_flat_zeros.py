@@ -110,6 +110,29 @@ def test_a_number_keeps_its_trail_when_it_is_given_a_device(device):
         pb.grad(pb.grad(lambda x: abs(pb.asarray(x * x))))(0.0).item()
 
 
+def test_a_flat_zero_in_what_all_examples_share_warns(device):
+    def f(w):
+        return pb.sum(pb.vmap(lambda x: pb.cos(pb.sqrt(pb.sum(w * w) * x)))(pb.asarray([1.0, 2.0])))
+
+    for hessian in hessians(f):
+        assert pb.all(pb.isfinite(hessian(pb.ones(2))))
+        with pytest.warns(pb.DerivativeWarning):
+            hessian(pb.zeros(2)).tolist()
+
+
+@pytest.mark.parametrize("root", [pb.sqrt, pb.abs])
+def test_a_root_in_a_branch_watches_what_it_captured_and_no_more(root, device):
+    def f(x):
+        u = squares(x)
+        return pb.cond(x[0] < 1, lambda: pb.exp(root(u)), lambda: u)
+
+    (branching,) = [e for e in pb.make_program(f, np.zeros(2)).equations if e.op.name == "cond"]
+    assert len(branching.inputs) == 2
+    for hessian in hessians(f)[3:]:
+        with pytest.warns(pb.DerivativeWarning):
+            hessian(pb.zeros(2)).tolist()
+
+
 def test_roots_stay_quiet_away_from_their_steep_points(device):
     def f(x):
         return pb.sum(pb.acos(x) + (x + 1) ** 0.25 + x ** pb.asarray([2.0, 0.5]))

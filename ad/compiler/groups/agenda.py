@@ -9,6 +9,7 @@ before their turn, the program's own order leads instead.
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -21,6 +22,8 @@ from pullback.ops.contract import contract_op
 from pullback.ops.higher_order import HigherOrderPrimitive
 
 _LIGHT = (contract_op, copies, fused)  # a small one takes about as long as starting it
+_AHEAD_SHARE = 4  # steps run ahead by at most this part of the peak memory, or a checkpoint would save none
+_ALWAYS_AHEAD = 1 << 21  # bytes
 
 
 def _may_move(equation: Equation, limits: GroupLimits) -> bool:
@@ -38,6 +41,18 @@ def _kind(equation: Equation) -> Hashable:
     if not (op in _LIGHT or op.groupable) or not all(x.spec.size for x in inputs):
         return None
     return op, params["region"] if op is fused else outputs[0].spec.dtype
+
+
+def _peak_bytes(program: Program) -> int:
+    """The most that its values take at once, in the program's own order."""
+    last = {x: step for step, equation in enumerate(program.equations) for x in equation.inputs}
+    last.update(dict.fromkeys(program.outputs, len(program.equations)))
+    changes = [0] * (len(program.equations) + 2)
+    for step, equation in enumerate(program.equations):
+        for y in equation.outputs:
+            changes[step] += y.spec.nbytes
+            changes[last.get(y, step) + 1] -= y.spec.nbytes
+    return max(itertools.accumulate(changes))
 
 
 class _Agenda:
@@ -144,7 +159,8 @@ def group_steps(program: Program, target: GroupTarget) -> Program:
     """An equal program in which independent small steps of one kind are one `grouped` op."""
     if len(program.equations) < 2 or not target.groups.elements:
         return program
-    agenda = _Agenda(program.equations, target.groups)
+    ahead = min(target.groups.ahead_bytes, max(_ALWAYS_AHEAD, _peak_bytes(program) // _AHEAD_SHARE))
+    agenda = _Agenda(program.equations, target.groups._replace(ahead_bytes=ahead))
     if not agenda.has_candidates() or len(order := list(agenda)) == len(program.equations):
         return program
     equations = [_joined([program.equations[step] for step in steps]) for steps in order]

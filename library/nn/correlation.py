@@ -234,7 +234,7 @@ def _phases(axis: Axis) -> list[_Phases]:
 
 # (x, y, w, axes, phases): `x`, whose axes are a step and a phase for each of `axes`, with `slide(y, w)` at
 # those ranges of phases, which are the last digits of its channels. CUDA writes there without a copy.
-interleave_op = family.add(Primitive("nn.interleave", dtypes=DTYPES))
+interleave_op = family.add(Primitive("nn.interleave", dtypes=(pb.float32, pb.float64)))  # of derivatives
 interleave_op.def_infer(lambda x, y, w, *, axes, phases: x)
 
 

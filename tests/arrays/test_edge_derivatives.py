@@ -387,7 +387,7 @@ def test_rank_64(name, run):
 
     def results(x):
         f = lambda x: OVER_AN_AXIS[name](pb, x, -1)  # noqa: E731
-        return [pb.squeeze(y) for y in (f(x), *nestings(f, 1)(x))]
+        return [pb.squeeze(y) for y in (f(x), *nestings(lambda x: f(x * x) ** 2, 1)(x))]  # none is zero
 
     high = pb.asarray(a.reshape(2, *[1] * 61, 3, 4))
     if name == "moveaxis":

@@ -69,12 +69,12 @@ def test_a_wrong_library_path_is_named(name, path, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_wrong_library_path_is_not_remembered(engine, monkeypatch):
-    found, a = libraries.locate("cusolver"), 2 * pb.eye(200)
+    found, a = libraries.locate("cusolver"), 2 * pb.eye(600)
     monkeypatch.setenv("PULLBACK_CUSOLVER_PATH", "/no/such/library.so")
     with pytest.raises(pb.BackendUnavailableError, match="/no/such/library"):
         pb.linalg.eigvalsh(a)
     monkeypatch.setenv("PULLBACK_CUSOLVER_PATH", found)
-    assert pb.linalg.eigvalsh(a).tolist() == pytest.approx([2] * 200)
+    assert pb.linalg.eigvalsh(a).tolist() == pytest.approx([2] * 600)
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
+from pullback import sin
 from pullback.testing import assert_close
 
 RNG = np.random.default_rng(0)
@@ -126,7 +127,7 @@ def test_torch_hears_of_a_failure_by_the_next_call(torch, device):
 
 @pytest.mark.slow
 def test_a_torch_function_pickles_and_compiles(torch):
-    sine, x = pickle.loads(pickle.dumps(pb.interop.to_torch(pb.jit(pb.sin)))), torch.ones(2)
+    sine, x = pickle.loads(pickle.dumps(pb.interop.to_torch(pb.jit(sin)))), torch.ones(2)
     assert torch.allclose(torch.compile(lambda x: 2 * sine(x), backend="eager")(x), 2 * x.sin())
     with pytest.raises(pb.MissingRuleError, match=r"use torch\.func\.jacrev"):
         torch.autograd.functional.jacobian(sine, x, vectorize=True)
@@ -227,7 +228,7 @@ def test_jax_in_32_bits_and_in_a_scan(jax, device):
 
 @pytest.mark.slow
 def test_a_jax_function_pickles(jax):
-    assert jax.jit(jax.grad(pickle.loads(pickle.dumps(pb.interop.to_jax(pb.sin)))))(0.0) == 1
+    assert jax.jit(jax.grad(pickle.loads(pickle.dumps(pb.interop.to_jax(sin)))))(0.0) == 1
 
 
 def test_jax_reports_our_errors(jax, device):

@@ -54,6 +54,7 @@ CASES = [
     row((2, 4, 9), (6, 2, 3), (pb.float32, pb.float64, pb.complex64, pb.int64, pb.int8), padding=1, groups=2),
     row((1, 2, 30), (2, 2, 29), (pb.float64, pb.int64)),
     row((2, 2, 7, 6), (9, 2, 3, 2), stride=(2, 3), padding=((1, 0), (2, 2)), dilation=(1, 2)),
+    row((1, 2, 8), (2, 2, 3), (pb.float32,), stride=2),
 ]
 
 

@@ -198,6 +198,8 @@ CASES = [
     ),
     like_numpy("svdvals", SQUARE),
     Case(la.svd_truncated, SQUARE, reference=truncated, rank=2, fix_phases=True),
+    Case(la.svd_truncated, SQUARE, reference=truncated, rank=2, fix_phases=True, method="iterative"),
+    Case(la.eigh_truncated, HERMITIAN, reference=eigh_truncated, rank=2, fix_phases=True, method="iterative"),
     Case(la.low_rank, SQUARE, reference=lambda a: np.einsum("bik,bk,bkj->bij", *svd(a, 2)), rank=2),
     Case(la.spectral_projector, HERMITIAN, reference=function_of(lambda w: w > 0), subset_by_index=(1, 2)),
     Case(

@@ -123,6 +123,7 @@ def test_the_batched_eigensolver_gets_a_zeroed_workspace(monkeypatch):
         return call if name == "xsyev_batched" else routine(solver, name, dtype)
 
     monkeypatch.setattr(Solver, "routine", checked)
+    monkeypatch.setattr("pullback.linalg.cuda.tridiagonal.suits", lambda *_: False)  # as for a large batch
     a = np.random.default_rng(0).random((3, 80, 80))
     with pb.gpu.CudaEngine.open(0) as engine:
         for _ in range(3):  # later calls get memory that earlier ones have used

@@ -145,7 +145,10 @@ def _solve_iteratively(
         residuals = [b + ax - x * inner for b, ax, x in zip(drives, images(space.a, xs), xs)]
         changes, _ = _solve_in_basis(space, residuals, options, iteration.block)
         better = [old + weight * (x - old + change) for old, x, change in zip(state.earlier, xs, changes)]
-        return _Refinement(better, xs, pb.any(size(changes) * gap > rounding), state.steps + 1)
+        unsettled = pb.any(size(changes) * gap > rounding)
+        # Only `xs` has been checked. The weight would spoil a start that is exact already.
+        better = [pb.where(unsettled, new, x + change) for new, x, change in zip(better, xs, changes)]
+        return _Refinement(better, xs, unsettled, state.steps + 1)
 
     start, spoiled = _solve_in_basis(space, drives, options, iteration.block)
     rounding = tolerance(space.a) * (size(start) * scale.top + size(drives))

@@ -11,6 +11,7 @@ import scipy
 from pullback.cpu.fortran import Fortran, thread_controls
 
 def users_own():
+    import scipy.linalg  # first: Python's own locks can cross between a package and its module
     from scipy.linalg.cython_lapack import __pyx_capi__
     return __pyx_capi__["dgetrf"]
 

@@ -161,3 +161,14 @@ def test_results_keep_their_bits_however_often_they_are_computed(hermitian, stag
     f = pb.jit(f) if staged else f
     first, *later = ([to_numpy(x).tobytes() for x in f(a)] for _ in range(50))
     assert later == [first] * len(later)
+
+
+def test_a_derivative_that_needs_no_refinement(device):
+    """Along this direction, the first guess of the solve on the complement is exact."""
+    a, direction = np.diag(0.8 ** np.arange(60)), np.zeros((60, 60))
+    direction[0, 3] = direction[3, 0] = 1
+
+    def slope(method):
+        return pb.jvp(lambda a: pb.linalg.low_rank(a, 2, method=method), (a,), (direction,))[1]
+
+    assert_close(slope("iterative"), slope("full"), 1e-10)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import _imp
+import contextlib
 import os
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Generic, Self, TypeVar, overload
@@ -13,7 +16,7 @@ from typing import Any, Generic, Self, TypeVar, overload
 T = TypeVar("T")
 
 _POLL_SECONDS = 1e-3
-_IMPORT_SECONDS = 30  # an import that takes longer may be waiting for the thread that forks
+_WAIT_SECONDS = 120  # a thread that takes longer may need a lock that the forking thread holds
 _gate = threading.RLock()  # held across a fork, so that no thread enters a section meanwhile
 _inside: list[int] = []  # a thread's identifier, once for each section that it is in
 
@@ -66,32 +69,55 @@ def _imports_for_us(frame: FrameType | None) -> bool:
     return False
 
 
-def _must_wait(for_imports: bool) -> bool:
+def _must_wait() -> bool:
     me = threading.get_ident()
     importing = [thread for thread, frame in sys._current_frames().items() if _imports_for_us(frame)]
     if me in _inside or me in importing:  # the others may be waiting for this thread's lock
         return False
-    return bool(_inside or (for_imports and importing))
+    return bool(_inside or importing)
+
+
+def _close() -> None:
+    """Let no other thread enter a section, or start an import."""
+    _gate.acquire()
+    _imp.acquire_lock()
+
+
+def _open() -> None:
+    _imp.release_lock()
+    _gate.release()
 
 
 def _before_fork() -> None:
-    deadline = time.monotonic() + _IMPORT_SECONDS
-    _gate.acquire()
-    while _must_wait(for_imports=time.monotonic() < deadline):
-        _gate.release()
+    deadline = time.monotonic() + _WAIT_SECONDS
+    _close()
+    while _must_wait():
+        if time.monotonic() > deadline:
+            warnings.warn(
+                f"os.fork waited {_WAIT_SECONDS} s for another thread to leave pullback, and goes ahead. The "
+                "child may hang if it uses pullback; start it with multiprocessing's 'spawn' instead.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return
+        _open()
         try:
             time.sleep(_POLL_SECONDS)
         finally:
-            _gate.acquire()
+            _close()
 
 
 def _in_child() -> None:
     _inside[:] = [thread for thread in _inside if thread == threading.get_ident()]
-    _gate.release()
+    _open()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_gate.release, after_in_child=_in_child)
+    # Python runs the hooks before a fork from the newest to the oldest. This module and `logging`, which it
+    # imports, have hooks that take a lock. A thread that ours waits for may need it, so they register first.
+    with contextlib.suppress(RuntimeError):  # as Python shuts down
+        import concurrent.futures.thread  # noqa: F401
+    os.register_at_fork(before=_before_fork, after_in_parent=_open, after_in_child=_in_child)
 
 
 class cached_property(Generic[T]):

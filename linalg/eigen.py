@@ -17,7 +17,7 @@ from pullback.linalg.cuts import Cut
 from pullback.linalg.declarations import Tangents, multi_rule_op, public, rule_op
 from pullback.linalg.definite import cholesky_of
 from pullback.linalg.gauge import phases
-from pullback.linalg.replays import replayed
+from pullback.linalg.replays import direct, replayed, trying
 from pullback.linalg.schur import eig_by_schur
 from pullback.linalg.solvers import inverse, substitute
 from pullback.linalg.spectra import Pairs, converged, define_values, paired
@@ -141,6 +141,10 @@ def _standard_form(name: str, a: ArrayLike, b: ArrayLike, UPLO: str) -> tuple[Te
     return substitute(factor, half, lower=True, left=False, adjoint=True), factor
 
 
+_direct_eigh = direct("eigh", EighResult)
+
+
+@trying(lambda a, /, *more, **options: None if more or options else _direct_eigh(a))
 @replayed
 @public
 def eigh(

@@ -23,7 +23,7 @@ from pullback.linalg.arguments import ArrayLike, check_option, matrices
 from pullback.linalg.declarations import Tangents, public
 from pullback.linalg.least_squares import pinv
 from pullback.linalg.primitives import Vectors
-from pullback.linalg.replays import replayed
+from pullback.linalg.replays import direct, replayed, trying
 from pullback.linalg.solvers import substitute
 from pullback.linalg.ties import resolution
 
@@ -135,6 +135,13 @@ def _with_positive_diagonal(results: Sequence[Tensor], vectors: Vectors) -> tupl
     return *q, pb.where(column(flipped), 0 - r, r), *results[at + 1 :]
 
 
+_direct_qr = direct("reduced_qr", QRResult)
+
+
+def _plain_qr(a: ArrayLike, /, mode: object = "reduced", *more: object, **options: object) -> object:
+    return _direct_qr(a) if isinstance(mode, str) and mode == "reduced" and not (more or options) else None
+
+
 @overload
 def qr(
     a: ArrayLike, mode: Literal["r"], *, pivoting: Literal[False] = ..., positive: bool = ...
@@ -149,6 +156,7 @@ def qr(
 ) -> PivotedQRResult: ...
 @overload
 def qr(a: ArrayLike, mode: str = ..., *, pivoting: bool = ..., positive: bool = ...) -> _Factors: ...
+@trying(_plain_qr)
 @replayed
 @public
 def qr(a: ArrayLike, mode: str = "reduced", *, pivoting: bool = False, positive: bool = False) -> _Factors:

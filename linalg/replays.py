@@ -8,7 +8,7 @@ from typing import ParamSpec, TypeVar
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import BackendKind, fusing, is_eager, is_float
+from pullback.extend import BackendKind, Spec, fusing, is_eager, is_float, is_inexact, lazy
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -72,3 +72,32 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
         return result
 
     return call
+
+
+def direct(name: str, result: Callable[..., R]) -> Callable[..., R | None]:
+    """A function of `cpu/direct.py`, for a tensor. It gives None for all but one small, plain CPU matrix."""
+    factorize = lazy(f"pullback.linalg.cpu.direct:{name}")
+
+    def call(a: object, *options: object) -> R | None:
+        if not (isinstance(a, Tensor) and (engine := a.engine) and engine.kind is BackendKind.CPU):
+            return None
+        spec = a.spec
+        if spec.ndim != 2 or not (0 < spec.size <= SMALL and is_inexact(spec.dtype) and is_eager([a])):
+            return None
+        arrays = factorize(a.data, *options)
+        return result(*[Tensor(x, Spec(x.shape, x.dtype), engine) for x in arrays]) if arrays else None
+
+    return call
+
+
+def trying(shortcut: Callable[..., object]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Decorate a function whose arguments go to `shortcut` first, which gives the result or None."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            return (args and shortcut(*args, **kwargs)) or function(*args, **kwargs)  # type: ignore[return-value]
+
+        return call
+
+    return decorate

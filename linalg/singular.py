@@ -15,7 +15,7 @@ from pullback.linalg.cuts import Cut
 from pullback.linalg.declarations import Tangents, multi_rule_op, public, rule_op
 from pullback.linalg.gauge import phases
 from pullback.linalg.primitives import Vectors
-from pullback.linalg.replays import replayed
+from pullback.linalg.replays import direct, replayed, trying
 from pullback.linalg.spectra import Pairs, converged, define_values
 from pullback.linalg.truncation import truncate
 from pullback.linalg.turns import Scale, Watched, singular_turns
@@ -99,6 +99,13 @@ def _with_fixed_phases(u: Tensor, vh: Tensor) -> tuple[Tensor, Tensor]:
     return u * turns.conj(), pb.concat([turns[..., :k], unpaired], axis=-1).mT * vh
 
 
+_direct_svd = direct("svd", SVDResult)
+
+
+def _plain_svd(a: ArrayLike, /, full_matrices: bool = True, *more: object, **options: object) -> object:
+    return None if more or options else _direct_svd(a, "complete" if full_matrices else "reduced")
+
+
 @overload
 def svd(
     a: ArrayLike,
@@ -119,6 +126,7 @@ def svd(
     fix_phases: bool = ...,
     broadening: float = ...,
 ) -> SVDResult | Tensor: ...
+@trying(_plain_svd)
 @replayed
 @public
 def svd(

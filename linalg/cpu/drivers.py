@@ -26,7 +26,6 @@ _SHARED_LU = range(4 * PANEL, 24 * PANEL + 1)
 # reduction's unitary matrices meanwhile.
 _SHARED_SPECTRUM = range(96, 323)
 _MAX_LENGTH = np.iinfo(np.int32).max
-_SUCCESS = np.zeros((), np.int32)
 
 
 def _workspace(s: Script, like: Block, length: int) -> tuple[Block, int]:
@@ -261,13 +260,18 @@ def _shared_eigh(s: Script, x: Block, w: Block, v: Block, info: Block, *spaces: 
         s.help(helpers.add, info, numbers=(1,))
 
 
+def eigh_workspace(n: int, vectors: bool) -> int:
+    """LAPACK's least, and room for panels."""
+    return 2 * n * n * vectors + (PANEL + 8) * n + 8
+
+
 def eigh(s: Script, a: Block, w: Block, *rest: Block, vectors: bool) -> None:
     n, x, info = a.shape[0], s.by_columns(a), rest[-1]
     s.clear_below(x.T)  # what is not used need not be finite
     if is_complex(a.dtype):
         s.call(Fortran.LASET, "A", 1, n, 0.0, 0.0, x.diagonal.part(1), 2 * (n + 1))
     s.help(helpers.screen, x.T, info)
-    length = 2 * n * n * vectors + (PANEL + 8) * n + 8  # LAPACK's least, and room for panels
+    length = eigh_workspace(n, vectors)
     work, integers = _workspace(s, a, length), (s.matrix(s.integer, 5 * n + 3), 5 * n + 3)
     reals = _workspace(s, w, length) if is_complex(a.dtype) else ()
     if vectors and _is_shared(s, a):
@@ -297,25 +301,15 @@ def _shared_svd(s: Script, a: Block, u: Block, values: Block, vh: Block, info: B
     return status
 
 
-def _svd_workspace(m: int, n: int, wanted: bool) -> int:
+def svd_workspace(m: int, n: int, wanted: bool) -> int:
     return (5 * min(m, n) ** 2 + m * n) * wanted + (PANEL + 16) * (m + n)
-
-
-def svd_at_once(a: helpers.Array, *, vectors: Vectors) -> tuple[helpers.Array, ...] | None:
-    """The call that `svd` makes, with no script. None leaves it a matrix that needs more than that call."""
-    if not np.isfinite(a).all():
-        return None
-    wanted = vectors != "none"
-    length = _svd_workspace(a.shape[0], a.shape[1], wanted)
-    u, s, vh, info = Fortran.GESDD.function(a.dtype)(a, wanted, vectors == "complete", length)
-    return None if info else (u.copy("C"), s, vh.copy("C"), _SUCCESS) if wanted else (s, _SUCCESS)
 
 
 def svd(s: Script, a: Block, *results: Block, vectors: Vectors) -> None:
     (m, n), k, info, wanted = a.shape, min(a.shape), results[-1], vectors != "none"
     bases = [results[0], results[2]] if wanted else [a[:1, :1]] * 2
     x, u, vh = (s.matrix(a.dtype, *like.shape) for like in (a, *bases))
-    length = _svd_workspace(m, n, wanted)
+    length = svd_workspace(m, n, wanted)
     spaces: tuple[Argument, ...] = *_workspace(s, a, length), *_reals(s, a, 2 * length)
     problem: tuple[Argument, ...] = m, n, x, m, results[wanted], *u.fortran, *vh.fortran, *spaces
     job = {"none": "N", "reduced": "S", "complete": "A"}[vectors]

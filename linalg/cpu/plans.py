@@ -12,7 +12,7 @@ import numpy as np
 
 from pullback.extend import DType, MultiPrimitive, Primitive, Spec, native
 from pullback.linalg import primitives
-from pullback.linalg.cpu import drivers, kernels, lanes, stepping
+from pullback.linalg.cpu import direct, drivers, kernels, lanes, stepping
 from pullback.linalg.cpu.helpers import Array
 from pullback.linalg.cpu.kernels import Across
 from pullback.linalg.cpu.script import FIRST_ARRAY, Block, Script
@@ -29,6 +29,7 @@ _SERIAL = 1 << 25  # multiply-adds in one factorization, up to which LAPACK's ow
 # Nanoseconds that Python and NumPy add to a script: for a call, and for each element; and how many in all,
 # before it is compiled.
 _CALL_COST, _ELEMENT_COST, _HOT = 40_000, 5, 10_000_000
+_SUCCESS = np.zeros((), np.int32)
 
 
 def _qr_across(a: Spec, *, vectors: Vectors) -> Across:
@@ -69,8 +70,7 @@ class _Methods(NamedTuple):
     lightness: int = 1  # how many times fewer multiply-adds it takes than its size suggests
     rounds_alike: bool = True  # in Python and in native code, as it does if LAPACK does the arithmetic
     either_way: bool = False  # whether the driver takes a first operand that lies by columns
-    # For one small matrix, whose script would take longer to write than to run. It gives the same bits.
-    at_once: Callable[..., Sequence[Array] | None] | None = None
+    direct: Callable[..., Sequence[Array] | None] | None = None  # for one small matrix, with the same bits
 
 
 _METHODS: dict[Op, _Methods] = {
@@ -92,7 +92,7 @@ _METHODS: dict[Op, _Methods] = {
     primitives.qr: _Methods(drivers.qr, _qr_across),
     primitives.pivoted_qr: _Methods(drivers.pivoted_qr),
     primitives.eigh: _Methods(drivers.eigh, _eigh_across),
-    primitives.svd: _Methods(drivers.svd, _svd_across, drivers.svd_if_flagged, at_once=drivers.svd_at_once),
+    primitives.svd: _Methods(drivers.svd, _svd_across, drivers.svd_if_flagged, direct=direct.svd),
     primitives.eig: _Methods(drivers.eig),
     primitives.schur: _Methods(drivers.schur),
 }
@@ -227,10 +227,10 @@ class _Eager:
 
 def plan(op: Op, *operands: Spec, **params: Param) -> Callable[..., Array | Sequence[Array]]:
     """Many matrices run as native code even eagerly, so vectors' signs are the same under `jit`."""
-    at_once = _METHODS[op].at_once
-    if not (at_once and operands[0].ndim == 2 and 0 < operands[0].size <= SMALL):
+    call = _METHODS[op].direct
+    if not (call and operands[0].ndim == 2 and 0 < operands[0].size <= SMALL):
         return _plan(op, operands, params)
-    return lambda a: at_once(a, **params) or _plan(op, operands, params)(a)
+    return lambda a: [*found, _SUCCESS] if (found := call(a, **params)) else _plan(op, operands, params)(a)
 
 
 def _plan(

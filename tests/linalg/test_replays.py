@@ -81,3 +81,39 @@ def test_norms_at_every_scale(dtype, device):
         np.testing.assert_allclose(to_numpy(got), want, rtol=4 * limits.eps)
     for special in (np.inf, np.nan):
         np.testing.assert_equal(to_numpy(la.norm(pb.asarray(np.array([1, special], dtype)))), special)
+
+
+DIRECT = {
+    "svd": la.svd,
+    "reduced svd": lambda a: la.svd(a, False),
+    "qr": la.qr,
+    "eigh": lambda a: la.eigh(a[: min(a.shape), : min(a.shape)]),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64, np.complex128])
+@pytest.mark.parametrize("name", DIRECT)
+def test_a_direct_call_gives_what_a_program_does(name, dtype):
+    rng, f = np.random.default_rng(0), DIRECT[name]
+    for shape in (1, 1), (1, 4), (5, 1), (7, 3), (3, 7), (50, 40):
+        noise = rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
+        noise = (noise if np.iscomplexobj(dtype(0)) else noise.real).astype(dtype)
+        for a in noise, np.eye(*shape, dtype=dtype), 0 * noise, noise * np.finfo(dtype).tiny ** 0.8:
+            x = pb.asarray(a.T).T
+            got, want = f(x), pb.jit(f)(x)
+            assert type(got) is type(want) and (to_numpy(x) == a).all()
+            for mine, theirs in zip(got, want, strict=True):
+                tolerance = 500 * np.finfo(dtype).eps * abs(to_numpy(theirs)).max()
+                assert mine.spec == theirs.spec
+                np.testing.assert_allclose(to_numpy(mine), to_numpy(theirs), rtol=0, atol=tolerance)
+
+
+def test_a_direct_call_leaves_failures_and_derivatives_to_the_ops():
+    for f in la.svd, la.eigh:
+        with pytest.raises(pb.LinAlgError, match="not finite"):
+            f(pb.full((3, 3), np.nan))
+    with pytest.raises(pb.ShapeError, match="square"):
+        la.eigh(pb.ones((2, 3)))
+    a = pb.asarray(np.diag([1.0, 2.0]), requires_grad=True)
+    (la.svd(a).S.sum() + la.eigh(a).eigenvalues.sum() + la.qr(a).R[0, 0] ** 2).backward()
+    assert a.grad.tolist() == [[4, 0], [0, 2]]

@@ -14,11 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pullback.core.dtypes import Array, DType, is_complex, is_inexact
-from pullback.core.spec import Shape, Spec
+from pullback.core.spec import Shape, Spec, picker
 from pullback.cpu.fortran import Fortran
-from pullback.ops.gemm import ADJOINT, PLAIN, TRANSPOSED, Conj, Labels, Sizes, is_few_long_sums
+from pullback.ops.gemm import ADJOINT, PLAIN, TRANSPOSED, Conj, Labels, is_few_long_sums
 
 Product = Callable[[Array, Array], Array]
+Pick = Callable[[Shape], Shape]
 
 _SERIAL_MATRIX, _SERIAL_VECTOR = 1 << 15, 1 << 13  # multiply-adds
 _WIDE = 256  # rows and columns
@@ -28,10 +29,7 @@ _TINY, _MANY = 9, 1024  # multiply-adds of a matrix, and matrices
 class _Groups(NamedTuple):
     """A contraction as a batch of matrix products. The `axes` put each tensor's labels in that order."""
 
-    batch: Shape
-    rows: Shape
-    columns: Shape
-    inner: Shape
+    picks: list[Pick]  # for the sizes of the batch, the rows, the columns and the inner axes
     left_axes: Shape
     right_axes: Shape
     out_axes: Shape
@@ -50,31 +48,37 @@ def _groups(labels: Labels, by_size: Shape) -> _Groups:
     rows, columns, inner = (tuple(k for k in order if k not in term) for term in (right, left, out))
     left_axes, right_axes = map(left.index, batch + rows + inner), map(right.index, batch + inner + columns)
     out_axes = map((batch + rows + columns).index, out)
-    return _Groups(batch, rows, columns, inner, tuple(left_axes), tuple(right_axes), tuple(out_axes))
+    picks = [sizes_of(labels, group) for group in (batch, rows, columns, inner)]
+    return _Groups(picks, tuple(left_axes), tuple(right_axes), tuple(out_axes))
+
+
+@functools.lru_cache(1024)
+def sizes_of(labels: Labels, group: Shape) -> Pick:
+    """What takes the sizes of some labels from the two operands' shapes, joined."""
+    return picker([(labels[0] + labels[1]).index(label) for label in group])
 
 
 def plan(a: Spec, b: Spec, *, labels: Labels, conj: Conj) -> Product:
-    left, right, out = labels
-    sizes = dict(zip(left + right, a.shape + b.shape))
-    lightness = -a.size, -b.size, -_size(out, sizes)
-    groups = _groups(labels, tuple(sorted(range(3), key=lightness.__getitem__)))
-    batch, rows, columns, inner, left_axes, right_axes, out_axes = groups
-    if rows and columns and out[-1] in rows:
+    (left, right, out), sizes = labels, a.shape + b.shape
+    result = sizes_of(labels, out)(sizes)
+    lightness = -a.size, -b.size, -math.prod(result)
+    by_size = tuple(sorted(range(3), key=lightness.__getitem__))
+    picks, left_axes, right_axes, out_axes = _groups(labels, by_size)
+    batch, rows, columns, inner = [pick(sizes) for pick in picks]
+    if rows and columns and out[-1] not in right:
         swapped = plan(b, a, labels=(right, left, out), conj=conj[::-1])
         return lambda x, y: swapped(y, x)
     if not inner:
-        spread = [_aligned(term, out, sizes) for term in (left, right)]
+        aligned = [_aligned(term, out, result) for term in (left, right)]
         multiply = _conjugating(np.multiply, conj)
-        return lambda x, y: multiply(spread[0](x), spread[1](y))
+        return lambda x, y: multiply(aligned[0](x), aligned[1](y))
 
-    m, n, k = _size(rows, sizes), _size(columns, sizes), _size(inner, sizes)
-    product = _product(_size(batch, sizes), m, n, k, a.dtype, conj)
-    if (
-        product is np.matmul and labels in _PLAIN_PRODUCTS and k > 1
-    ):  # `dot` skips a lone zero, even beside NaN
-        return np.ndarray.dot
-    lead = (_size(batch, sizes),) if batch else ()
-    first, second, shape = (*lead, m, k), (*lead, k, n), [sizes[label] for label in batch + rows + columns]
+    count, m, n, k = map(math.prod, (batch, rows, columns, inner))
+    product = _product(count, m, n, k, a.dtype, conj)
+    if product is np.matmul and labels in _PLAIN_PRODUCTS and k > 1:
+        return np.ndarray.dot  # but for k = 1, where it skips a zero even beside NaN
+    lead = (count,) if batch else ()
+    first, second, shape = (*lead, m, k), (*lead, k, n), batch + rows + columns
 
     def run(x: Array, y: Array) -> Array:
         """It copies an operand only if its strides make it."""
@@ -84,14 +88,10 @@ def plan(a: Spec, b: Spec, *, labels: Labels, conj: Conj) -> Product:
     return run
 
 
-def _size(labels: Shape, sizes: Sizes) -> int:
-    return math.prod([sizes[label] for label in labels])
-
-
-def _aligned(term: Shape, out: Shape, sizes: Sizes) -> Callable[[Array], Array]:
+def _aligned(term: Shape, out: Shape, result: Shape) -> Callable[[Array], Array]:
     """A view that broadcasts against the result."""
     axes = [term.index(label) for label in out if label in term]
-    shape = [sizes[label] if label in term else 1 for label in out]
+    shape = [size if label in term else 1 for label, size in zip(out, result)]
     return lambda x: x.transpose(axes).reshape(shape)
 
 

@@ -15,6 +15,7 @@ from pullback.core.primitive import AnyOp, Rule
 from pullback.core.registry import registry
 from pullback.core.spec import Shape, Spec, broadcast_shapes, picker, spec_of
 from pullback.core.tensor import Tensor
+from pullback.cpu.blas import sizes_of
 from pullback.cpu.hot import LARGE, compiled_when_hot
 from pullback.cpu.interpreter import QUIET, checked, out_of_memory
 from pullback.ops import core, views
@@ -86,9 +87,8 @@ def _shape_rule(signature: Signature) -> Callable[[Sequence[Spec]], Shape]:
         return lambda specs: permuted(specs[0].shape)
     if op is not contract_op:
         return inferred
-    left, right, out = params["labels"]
-    terms = left + right
-    firsts, results = (picker([terms.index(label) for label in labels]) for labels in (terms, out))
+    left, right, out = labels = params["labels"]
+    firsts, results = sizes_of(labels, left + right), sizes_of(labels, out)
 
     def contracted(specs: Sequence[Spec]) -> Shape:
         sizes = specs[0].shape + specs[1].shape

@@ -38,10 +38,9 @@ from pullback.cpu.lanes import Spread, gather, scatter
 from pullback.cpu.machine import processor
 from pullback.cpu.nest import STRIDED, Extents, Nest, is_costly
 from pullback.cpu.quick import quick_form
+from pullback.cpu.templates import mapped
 from pullback.cpu.walks import share, walk
-from pullback.errors import ArgumentError
 from pullback.ops.cumulative import widened
-from pullback.ops.elementwise import Elementwise
 from pullback.ops.reduce import Reduction, reduce_max, reduce_min, reduce_prod, reduce_sum
 
 # A kernel's arguments: these, then each buffer, then each failure's record. The table has the `Extents`,
@@ -91,23 +90,6 @@ def partial_results(region: Region) -> list[tuple[Sink, int]]:
             (sink, part) for sink in region.sinks if sink.reducer for part in range(len(sink.nodes))
         )
     )
-
-
-@functools.lru_cache(1024)
-def _template(code: str, arity: int) -> Any:
-    names = [f"_{i}" for i in range(arity)]
-    return eval(f"lambda R, {', '.join(names)}: {code.format(*names, R='R')}", vars(functions))
-
-
-def mapped(b: Builder, op: Elementwise, code: str, dtype: DType, operands: Sequence[Value]) -> Value:
-    """An op's template, applied."""
-    try:
-        return b.value(_template(code, len(operands))(dtype, *operands), dtype).astype(dtype)
-    except (SyntaxError, NameError, LookupError, TypeError, AttributeError) as error:
-        raise ArgumentError(
-            f"{op.name}: its cpu template {code!r} failed ({error}); write a Python expression of "
-            "{0}, {1}, ... with operators, where() and functions of NumPy's names"
-        ) from None
 
 
 def _identity(b: Builder, reducer: Reduction | None, dtype: DType) -> Value:

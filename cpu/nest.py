@@ -19,6 +19,7 @@ from pullback.core.dtypes import is_complex, is_float
 from pullback.core.spec import Shape
 from pullback.cpu.assembler import task_count
 from pullback.cpu.machine import processor
+from pullback.cpu.templates import calls_a_series
 from pullback.cpu.walks import Dimension, walk_table
 from pullback.ops import scalar
 
@@ -28,20 +29,6 @@ _CHEAP = {scalar.add, scalar.subtract, scalar.multiply, scalar.negative, scalar.
 _CHEAP |= {scalar.maximum, scalar.minimum, scalar.where, scalar.cast, scalar.bitcast}
 _CHEAP |= {scalar.equal, scalar.not_equal, scalar.less, scalar.less_equal}
 _CHEAP |= {scalar.bitwise_and, scalar.bitwise_or, scalar.bitwise_xor, scalar.bitwise_invert}
-_SERIES = {
-    "exp",
-    "exp2",
-    "expm1",
-    "log",
-    "log2",
-    "log10",
-    "log1p",
-    "pow",
-    "atan2",
-    "special.erf",
-    "special.erfc",
-}
-_SERIES |= {a + name + h for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")}
 _MAX_OUTER_BLOCKS = 256  # that keep partial sums of the columns
 _FEW_ROWS = 32
 _MAX_TILED = 16  # lanes of a vector that spans tiny dimensions, as those of spins are
@@ -107,7 +94,7 @@ def is_costly(node: Node) -> bool:
 
 def is_series(node: Node) -> bool:
     """Whether it takes some tens of instructions."""
-    return node.kind == "map" and node.detail[0].name in _SERIES
+    return node.kind == "map" and calls_a_series(node.detail[1])
 
 
 def _is_a_chain(nodes: Sequence[Node]) -> bool:

@@ -11,7 +11,7 @@ import pullback as pb
 from pullback.einsum.notation import Network, Term
 from pullback.einsum.paths import result_labels
 from pullback.einsum.search import Pairs
-from pullback.extend import contract
+from pullback.extend import contract, is_inexact
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def _reduced(x: pb.Tensor, term: Term, wanted: Term) -> pb.Tensor:
         x = pb.transpose(x, axes) if axes else x
         *rest, size = x.shape[: x.ndim - count + 1]
         x = pb.reshape(x, (*rest, size**count))[..., :: (size**count - 1) // (size - 1) if size > 1 else 1]
-    if summed and x.dtype.kind in "fc":
+    if summed and is_inexact(x.dtype):
         x = pb.sum(x, summed)
     elif summed:
         x = pb.sum(x, summed) != 0 if x.dtype == pb.bool else pb.sum(x, summed, x.dtype)

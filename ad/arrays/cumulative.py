@@ -13,7 +13,8 @@ from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError, DTypeError, ShapeError
 from pullback.ops import cumulative, scalar, views
 from pullback.ops.assemble import concatenate, resized, span
-from pullback.ops.running import Combination, running_extreme
+from pullback.ops.elementwise import Elementwise
+from pullback.ops.running import running_extreme
 
 __all__ = [
     "cumlogsumexp",
@@ -74,24 +75,24 @@ def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: dt.DTypeLike = None
     return _running(cumulative.cumulative_prod, x, axis, dtype, None)
 
 
-def _so_far(name: str, by: Combination, x: ArrayLike, axis: int, reverse: bool) -> Tensor:
-    (x,) = promote(name, inexact(x) if by == "logaddexp" else x, dtypes=getattr(scalar, by).dtypes)
+def _so_far(name: str, by: Elementwise, x: ArrayLike, axis: int, reverse: bool) -> Tensor:
+    (x,) = promote(name, inexact(x) if by is scalar.logaddexp else x, dtypes=by.dtypes)
     return running_extreme(x, axis=as_axis(name, axis, x.ndim), reverse=bool(reverse), by=by)
 
 
 def cummax(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Tensor:
     """The largest element so far along `axis`. Ties share the derivative equally."""
-    return _so_far("cummax", "maximum", operand, axis, reverse)
+    return _so_far("cummax", scalar.maximum, operand, axis, reverse)
 
 
 def cummin(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Tensor:
     """The smallest element so far along `axis`. Ties share the derivative equally."""
-    return _so_far("cummin", "minimum", operand, axis, reverse)
+    return _so_far("cummin", scalar.minimum, operand, axis, reverse)
 
 
 def cumlogsumexp(operand: ArrayLike, axis: int = 0, reverse: bool = False) -> Tensor:
     """`log(cumsum(exp(x)))` along `axis`, without overflow."""
-    return _so_far("cumlogsumexp", "logaddexp", operand, axis, reverse)
+    return _so_far("cumlogsumexp", scalar.logaddexp, operand, axis, reverse)
 
 
 @fusing()

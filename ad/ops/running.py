@@ -2,50 +2,49 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 from pullback.core import dtypes as dt
 from pullback.core.tensor import Tensor
 from pullback.ops import scalar
 from pullback.ops.assemble import along_axis, concatenate, resized, span, update_slice
 from pullback.ops.cumulative import cumulative_prod, recurrence
+from pullback.ops.elementwise import Elementwise
 
-Combination = Literal["maximum", "minimum", "logaddexp"]
-
-running_extreme = along_axis("running_extreme", dt.ALL)  # (x, axis, reverse, by), with `by` a `Combination`
+# (x, axis, reverse, by), where `by` is the op `maximum`, `minimum` or `logaddexp`
+running_extreme = along_axis("running_extreme", dt.ALL)
 running_extreme.def_infer(lambda x, **_: x)
 
 
 @running_extreme.def_small
 @running_extreme.def_decomposition
-def by_pairs(x: Tensor, *, axis: int, reverse: bool, by: Combination) -> Tensor:
+def by_pairs(x: Tensor, *, axis: int, reverse: bool, by: Elementwise) -> Tensor:
     """Neighbours are combined, which gives the odd places by recursion, and those give the even."""
-    size, combine = x.shape[axis], getattr(scalar, by)
-    if size < 2:
+    if (size := x.shape[axis]) < 2:
         return x
     if reverse:
         flipped = by_pairs(span(x, axis, size - 1, -1, -1), axis=axis, reverse=False, by=by)
         return span(flipped, axis, size - 1, -1, -1)
-    pairs = combine(span(x, axis, 0, size - 1, 2), span(x, axis, 1, size, 2))
+    pairs = by(span(x, axis, 0, size - 1, 2), span(x, axis, 1, size, 2))
     odd = by_pairs(pairs, axis=axis, reverse=False, by=by)
-    even = combine(span(odd, axis, 0, (size - 1) // 2), span(x, axis, 2, size, 2))
+    even = by(span(odd, axis, 0, (size - 1) // 2), span(x, axis, 2, size, 2))
     for first, part in (1, odd), (2, even):
         starts, steps = resized((0,) * x.ndim, axis, first), resized((1,) * x.ndim, axis, 2)
         x = update_slice(x, part, starts=starts, steps=steps) if part.size else x
     return x
 
 
-def _weight(u: Tensor, y: Tensor, by: Combination) -> Tensor:
+def _weight(u: Tensor, y: Tensor, by: Elementwise) -> Tensor:
     """How much `u` counts in `y`. Where that is NaN everything does, and in `log(0)` nothing."""
-    if by != "logaddexp":
-        return (~(u < y if by == "maximum" else u > y)).astype(y.dtype)
+    if by is not scalar.logaddexp:
+        return (~(u < y if by is scalar.maximum else u > y)).astype(y.dtype)
     is_infinite = (u == y) & (y - y != 0)
     gap = scalar.where.lifted(is_infinite, 0, u - y)
     return scalar.where(is_infinite, (y.real > 0).astype(y.dtype), scalar.exp(gap))
 
 
 @running_extreme.def_jvp
-def _jvp(t: Any, y: Tensor, x: Tensor, *, axis: int, reverse: bool, by: Combination) -> Tensor:
+def _jvp(t: Any, y: Tensor, x: Tensor, *, axis: int, reverse: bool, by: Elementwise) -> Tensor:
     """A weighted mean of the tangents so far, in which ties count alike."""
     if (size := x.shape[axis]) < 2:
         return t[0]  # type: ignore[no-any-return]

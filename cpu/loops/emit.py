@@ -19,10 +19,10 @@ from pullback.compiler.loops.form import Assign, Block, Buffer, Cell, For, If, K
 from pullback.core.dtypes import bool_, float64, int64, is_float
 from pullback.cpu import functions
 from pullback.cpu.assembler import ERROR, WARNING, aligned
-from pullback.cpu.emit import mapped
 from pullback.cpu.ir import Builder, Pointer, Value, Variable
 from pullback.cpu.machine import vector_lanes
 from pullback.cpu.runtime import FATAL, REPORTED, WATCH
+from pullback.cpu.templates import mapped
 from pullback.cpu.threads import Watch, look_for_signals
 
 # A kernel's arguments: these, then each operand, each result and each failure's record.

@@ -15,7 +15,9 @@ from pullback.ops import scalar
 from pullback.ops.cumulative import widened
 
 _SHORT_SUM = 64  # terms that keep single precision in any order
-_SUMS_PAIRWISE = np.lib.NumpyVersion(np.__version__) >= "2.3.0"  # before, only within each of its buffers
+_SINCE_2_3 = np.lib.NumpyVersion(np.__version__) >= "2.3.0"
+_SUMS_PAIRWISE = _SINCE_2_3  # before, only within each of its buffers
+_AS_ARRAY = ... if _SINCE_2_3 else None  # as `out`, it spares a 0-d result the detour through a scalar
 _WIDE_PLANE = 256  # elements, from which a call for each plane costs less than strided columns do
 
 
@@ -24,7 +26,7 @@ def reduction(ufunc: np.ufunc, x: Spec, *, axes: Shape, keepdims: bool) -> Rule:
     reduce: Rule = ufunc.reduce
     dtype, wide, is_sum = x.dtype, widened(x.dtype), ufunc is np.add
     if wide is dtype or not (is_sum or ufunc is np.multiply):
-        return lambda a: reduce(a, axes, dtype, None, keepdims)
+        return lambda a: reduce(a, axes, dtype, out=_AS_ARRAY, keepdims=keepdims)
     # NumPy sums pairwise only along contiguous memory.
     pairwise = _SUMS_PAIRWISE and min(axes, default=x.ndim) == x.ndim - len(axes)
 
@@ -34,7 +36,7 @@ def reduction(ufunc: np.ufunc, x: Spec, *, axes: Shape, keepdims: bool) -> Rule:
             or (pairwise and a.flags.c_contiguous)
             or math.prod([a.shape[axis] for axis in axes]) <= _SHORT_SUM
         ):
-            return reduce(a, axes, dtype, None, keepdims)
+            return reduce(a, axes, dtype, out=_AS_ARRAY, keepdims=keepdims)
         return reduce(a, axes, wide, None, keepdims).astype(dtype)
 
     return run

@@ -26,14 +26,11 @@ from pullback.extend import Failure, MultiPrimitive, add_tangents, guard
 from pullback.linalg.algebra import column, eps, largest, row
 from pullback.linalg.arguments import as_tolerance
 from pullback.linalg.declarations import Tangents, multi_rule_op
-from pullback.linalg.leading import Iteration, Kind, Spectrum, images, tolerance
+from pullback.linalg.leading import MAX_RATIO, Iteration, Kind, Spectrum, images, tolerance
 from pullback.linalg.ties import degenerate, masked_reciprocal
 from pullback.linalg.turns import Scale
 
-# The solve converges as the iteration that found the vectors did. But that took two products a step, and may
-# have started nearer.
-_PATIENCE = 8
-_MAX_RATIO = 0.99  # at 1, the acceleration would stall
+_MAX_STEPS = 2400  # ten times what `MAX_RATIO` takes, since the ratio is only an estimate
 
 
 class Options(NamedTuple):
@@ -47,7 +44,8 @@ class Options(NamedTuple):
     def of(cls, name: str, method: str, kind: Kind, size: int, rank: int, broadening: float = 0.0) -> Options:
         """From the arguments of the function `name`, which keeps at most `rank` of `size` values."""
         iteration = Iteration.choose(name, method, kind, size, rank)
-        return cls(name, iteration, as_tolerance(name, "broadening", broadening))
+        width = as_tolerance(name, "broadening", broadening)
+        return cls(name, None if width else iteration, width)  # a Lorentzian needs every gap
 
 
 class Subspace(NamedTuple):
@@ -134,7 +132,7 @@ def _solve_iteratively(
     inner, outer, parted = space.across(iteration.block)
     gap = pb.where(parted & ~scale.vanishes(inner - outer), abs(inner - outer), abs(inner))
     gap = pb.min(gap, axis=-2, keepdims=True)
-    ratio = pb.minimum(abs(outer[..., -1:, :] * scale.over(inner)), _MAX_RATIO)
+    ratio = pb.minimum(abs(outer[..., -1:, :] * scale.over(inner)), MAX_RATIO)
     weight = 2 / (1 + pb.sqrt(1 - ratio * ratio))
 
     def size(xs: Sequence[Tensor]) -> Tensor:
@@ -145,7 +143,7 @@ def _solve_iteratively(
         residuals = [b + ax - x * inner for b, ax, x in zip(drives, images(space.a, xs), xs)]
         changes, _ = _solve_in_basis(space, residuals, options, iteration.block)
         better = [old + weight * (x - old + change) for old, x, change in zip(state.earlier, xs, changes)]
-        unsettled = pb.any(size(changes) * gap > rounding)
+        unsettled = pb.any(~(size(changes) * gap <= rounding) & pb.isfinite(rounding))  # NaN is passed on
         # Only `xs` has been checked. The weight would spoil a start that is exact already.
         better = [pb.where(unsettled, new, x + change) for new, x, change in zip(better, xs, changes)]
         return _Refinement(better, xs, unsettled, state.steps + 1)
@@ -153,7 +151,7 @@ def _solve_iteratively(
     start, spoiled = _solve_in_basis(space, drives, options, iteration.block)
     rounding = tolerance(space.a) * (size(start) * scale.top + size(drives))
     solutions, _, unsettled, _ = pb.while_loop(
-        lambda state: state.unsettled & (state.steps < _PATIENCE * iteration.steps),
+        lambda state: state.unsettled & (state.steps < _MAX_STEPS),
         refine,
         _Refinement(start, [pb.zeros_like(x) for x in start], pb.asarray(True), pb.asarray(0)),
     )

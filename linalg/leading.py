@@ -24,10 +24,12 @@ from pullback.linalg.arguments import check_option
 from pullback.linalg.declarations import multi_rule_op
 from pullback.linalg.solvers import substitute
 from pullback.linalg.spectra import converged
+from pullback.linalg.ties import resolution
 
 # Eigenvalues by magnitude, eigenvalues with their signs, or singular values.
 Kind: TypeAlias = Literal["magnitude", "signed", "singular"]
 METHODS = ("auto", "full", "iterative")
+MAX_RATIO = 0.99  # of the block's last value to a wanted one: at 1, the solve for a derivative is singular
 
 # Below these sizes, the whole decomposition takes no longer than the iteration's many small calls.
 _MIN_SIZE: dict[Kind, int] = {"magnitude": 384, "signed": 384, "singular": 192}
@@ -40,6 +42,9 @@ _TRIAL_STEPS = 2  # before these, a random start says nothing of the rate
 _STEEP_TRIAL_STEPS = 6  # values near rounding take this many to show, while the residual is already small
 _MARGIN = 4  # by which a predicted residual must be within the tolerance
 _SQUARABLE = 0.45  # a block whose values span less than this power of the precision can be multiplied twice
+_COUPLING = (
+    0.1  # a spare vector's squared residual over its gaps: from 1, the solve for a derivative diverges
+)
 
 _whole = multi_rule_op("spectrum", 2)
 _leading = multi_rule_op("leading", 2)
@@ -71,6 +76,7 @@ class Spectrum(NamedTuple):
     """Descending values, and their vectors: `(v,)` of a Hermitian matrix, or `(u, v)` of any.
 
     Unless it is `complete`, which has one entry for each matrix, all beyond the iteration's block is zero.
+    Then only the wanted pairs are exact, and a spare vector that is far from converged is zero too.
     """
 
     values: Tensor
@@ -230,19 +236,26 @@ def _ritz_pairs(a: Tensor, block: Tensor, kind: Kind, iteration: Iteration) -> t
         right, triangle = primitives.qr(a.mH @ left, vectors="reduced")
         values, u, v, info = _decomposed(triangle.mH, kind)
         bases = [left @ u, right @ v]
-        image = a @ bases[1][..., : iteration.wanted]  # the other side holds by construction
+        image = a @ bases[1]  # the other side holds by construction
     else:
         basis, _ = primitives.qr(block, vectors="reduced")
         image = a @ basis
         values, v, info = _decomposed(basis.mH @ image, "magnitude")
-        bases, image = [basis @ v], image @ v[..., : iteration.wanted]
+        bases, image = [basis @ v], image @ v
     # Within the block, the residuals are those of a whole decomposition. The rest is the iteration's.
-    image = image / nonzero(column(largest(values)))
-    misses = _lengths(image - bases[0] @ (bases[0].mH @ image))
-    sound = pb.all(misses <= tolerance(a)) & pb.all(info == 0)
+    top, count, rounding = nonzero(largest(values)), iteration.wanted, tolerance(a)
+    image = image / column(top)
+    misses, sizes = _lengths(image - bases[0] @ (bases[0].mH @ image)), _lengths(image)
+    wanted, last, edge = sizes[..., :count], sizes[..., count - 1 : count], sizes[..., -1:]
+    apart = (edge <= MAX_RATIO * wanted) | (wanted <= resolution(values))
+    sound = pb.all((misses[..., :count] <= rounding) & apart) & pb.all(info == 0)
     if kind == "signed":  # the largest magnitudes are the largest values only if they are positive
-        sound = sound & pb.all(values[..., : iteration.wanted] > 0)
-    return sound, values, *bases
+        sound = sound & pb.all(values[..., :count] > 0)
+    # A spare vector may mix values of both signs. Then all that it tells is their magnitude.
+    gaps = pb.maximum(last - abs(values) / top, rounding) * (last - edge)
+    mixed = (misses > rounding) & (misses * misses > _COUPLING * gaps)
+    values = pb.where(mixed, pb.copysign(sizes * top, values), values)
+    return sound, values, *(pb.where(row(mixed), 0, basis) for basis in bases)
 
 
 def _no_pairs(a: Tensor, block: Tensor, kind: Kind) -> tuple[Tensor, ...]:

@@ -96,12 +96,14 @@ _discarded.def_decomposition(lambda a, v, weight: weight)
 
 
 def _unlisted(a: Tensor, spectrum: Spectrum, options: Options) -> Tensor | float:
-    """The sum of the squares of the values that `spectrum` lacks, in units of the largest."""
+    """What the sum of the squares of the values of `spectrum` lacks, in units of the largest."""
     if options.iteration is None:
         return 0.0
-    values, complete, bases = spectrum.first(options.iteration.block)
-    rest = (a.detach() - (bases[0] * row(values)) @ bases[-1].mH) / column(nonzero(largest(values)))
-    return pb.where(column(complete), 0, column(pb.sum((rest * rest.conj()).real, axis=(-2, -1))))
+    count, top = options.iteration.wanted, nonzero(largest(spectrum.values))
+    values, complete, bases = spectrum.first(count)
+    rest = (a.detach() - (bases[0] * row(values)) @ bases[-1].mH) / column(top)
+    spare = pb.sum(pb.square(spectrum.values[..., count:] / top), axis=-1)
+    return column(pb.where(complete, 0, pb.sum((rest * rest.conj()).real, axis=(-2, -1)) - spare))
 
 
 def kept_span(a: Tensor, spectrum: Spectrum, kept: Tensor, width: int, options: Options) -> Sequence[Tensor]:

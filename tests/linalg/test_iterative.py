@@ -172,3 +172,34 @@ def test_a_derivative_that_needs_no_refinement(device):
         return pb.jvp(lambda a: pb.linalg.low_rank(a, 2, method=method), (a,), (direction,))[1]
 
     assert_close(slope("iterative"), slope("full"), 1e-10)
+
+
+def gradients(a, hermitian, weights, **options):
+    def loss(a, method):
+        kept, _, discarded, _ = product(a, hermitian, method, **options)
+        return pb.sum(weights * kept).real + discarded
+
+    return [pb.value_and_grad(loss)(pb.asarray(a), method) for method in ("iterative", "full")]
+
+
+@each_kind
+def test_broadening_is_that_of_the_full_method(hermitian, draw, device):
+    a = with_values(draw, 0.5**STEPS, hermitian)
+    assert_close(*gradients(a, hermitian, pb.asarray(draw(*a.shape)), broadening=1e-2), 1e-11)
+
+
+@each_kind
+def test_a_cut_through_a_tie_that_outlasts_the_block_warns(hermitian, draw, device):
+    v = draw.isometry(N, 3)
+    with pytest.warns(pb.DegenerateSpectrumWarning):
+        (_, slope), _ = gradients(np.eye(N) + v @ v.conj().T, hermitian, pb.asarray(draw(N, N)))
+        assert np.isfinite(to_numpy(slope)).all()
+
+
+def test_values_of_both_signs_at_the_edge_of_the_block(device):
+    """The block's last vector mixes them, and would make the solve on the complement diverge."""
+    rng = np.random.default_rng(0)
+    v = np.linalg.qr(rng.standard_normal((N, N)))[0]
+    a = v * 0.97 ** np.minimum(STEPS, 13) * 0.5 ** (STEPS > 40) * (-1) ** STEPS @ v.T
+    assert iterated(pb.asarray(a), "magnitude")
+    assert_close(*gradients(a, True, pb.asarray(rng.standard_normal((N, N)))), 1e-10)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from pullback.core import dtypes as dt
 from pullback.core.tensor import Tensor
@@ -44,10 +44,10 @@ def _weight(u: Tensor, y: Tensor, by: Elementwise) -> Tensor:
 
 
 @running_extreme.def_jvp
-def _jvp(t: Any, y: Tensor, x: Tensor, *, axis: int, reverse: bool, by: Elementwise) -> Tensor:
+def _jvp(t: Sequence[Tensor], y: Tensor, x: Tensor, *, axis: int, reverse: bool, by: Elementwise) -> Tensor:
     """A weighted mean of the tangents so far, in which ties count alike."""
     if (size := x.shape[axis]) < 2:
-        return t[0]  # type: ignore[no-any-return]
+        return t[0]
     parts = (
         (span(y, axis, 1, size), span(y, axis, size - 1, size))
         if reverse

@@ -10,6 +10,7 @@ import pullback.tree as tree
 from pullback.core.devices import following
 from pullback.core.failure import user_line
 from pullback.core.primitive import AnyOp, Params, Unbatched
+from pullback.core.pytrees import PyTree
 from pullback.core.tensor import Tensor, Trace, Tracer
 from pullback.errors import ArgumentError, ShapeError, TracerError
 from pullback.ops import views
@@ -88,7 +89,7 @@ def vmap_flat(
     return [trace.value(y) for y in results], [trace.owns(y) for y in results]
 
 
-def _axis_per_leaf(name: str, axes: Any, values: Any) -> list[int | None]:
+def _axis_per_leaf(name: str, axes: PyTree, values: PyTree) -> list[int | None]:
     """`axes`, a prefix of the pytree `values` with ints and Nones as leaves, repeated for its leaves."""
     prefix, structure = tree.flatten(axes, is_leaf=lambda axis: axis is None)
     parts = tree.flatten_like(f"vmap: the values that {name} describes", structure, values)
@@ -98,7 +99,7 @@ def _axis_per_leaf(name: str, axes: Any, values: Any) -> list[int | None]:
 
 
 def vmap(
-    fun: Callable[..., R], in_axes: Any = 0, out_axes: Any = 0, *, axis_size: int | None = None
+    fun: Callable[..., R], in_axes: PyTree = 0, out_axes: PyTree = 0, *, axis_size: int | None = None
 ) -> Callable[..., R]:
     """`fun`, mapped over an axis of its arguments.
 

@@ -6,14 +6,13 @@ import functools
 import itertools
 import numbers
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 from pullback.arrays.promotion import common_dtype, fitted
 from pullback.core.dtypes import bool_
 from pullback.core.failure import Failure
 from pullback.core.primitive import Params
 from pullback.core.program import Atom, Literal, Program, Var
-from pullback.core.pytrees import Structure
+from pullback.core.pytrees import PyTree, Structure
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError, DTypeError
@@ -144,7 +143,7 @@ def conformed(what: str, x: Tensor, spec: Spec) -> Tensor:
 
 
 def stage_step(
-    name: str, step: Callable[..., tuple[Any, list[Tensor]]], init: Any, rows: Sequence[Spec] = ()
+    name: str, step: Callable[..., tuple[PyTree, list[Tensor]]], init: PyTree, rows: Sequence[Spec] = ()
 ) -> tuple[StagedFunction, list[Tensor], Structure]:
     """Stage `step(carry, *rows) -> (carry, extras)`. Also gives the first carry's leaves and structure.
 
@@ -194,5 +193,5 @@ def _promoted(name: str, x: Tensor, y: Tensor) -> Tensor:
     return fitted(f"{name}: the first carry", x, common_dtype([x, y])).weakened(y.weak)
 
 
-def final_carry(structure: Structure, start: Sequence[Tensor], ends: Sequence[Tensor]) -> Any:
+def final_carry(structure: Structure, start: Sequence[Tensor], ends: Sequence[Tensor]) -> PyTree:
     return boundary.unflatten(structure, [y.weakened(x.weak) for x, y in zip(start, ends)])

@@ -13,7 +13,7 @@ from pullback.arrays.promotion import fitted, operand
 from pullback.core.devices import following, resolve
 from pullback.core.dtypes import OF_PYTHON, is_differentiable
 from pullback.core.failure import Failure
-from pullback.core.pytrees import Structure
+from pullback.core.pytrees import PyTree, Structure
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor, Trace
 from pullback.errors import ArgumentError, DerivativeWarning, DTypeError, ShapeError
@@ -62,7 +62,7 @@ def is_huge(leaf: object) -> bool:
     return type(leaf) is int and leaf.bit_length() > 63
 
 
-def as_arguments(name: str, values: Any) -> Any:
+def as_arguments(name: str, values: PyTree) -> PyTree:
     """A pytree with its leaves as tensors, for a function that is called at once."""
     return tree.map(lambda leaf: leaf if is_huge(leaf) else as_tensor(name, leaf), values)
 
@@ -75,25 +75,25 @@ def warn_if_constant(name: str, primals: Sequence[Tensor]) -> None:
         Failure(DerivativeWarning, message).report(0)
 
 
-def flatten(name: str, values: Any) -> tuple[list[Tensor], Structure]:
+def flatten(name: str, values: PyTree) -> tuple[list[Tensor], Structure]:
     """The leaves of a pytree as tensors, and its structure."""
     leaves, structure = tree.flatten(values)
     return [as_tensor(name, leaf) for leaf in leaves], structure
 
 
-def flatten_with_key_orders(values: Any) -> tuple[list[Any], Structure, list[tuple[Hashable, ...]]]:
+def flatten_with_key_orders(values: PyTree) -> tuple[list[Any], Structure, list[tuple[Hashable, ...]]]:
     """The leaves of a pytree, its structure, and the keys of each dict in the order that this ignores."""
     nodes: list[object] = []
     leaves, structure = tree.flatten(values, is_leaf=nodes.append)  # type: ignore[arg-type]
     return leaves, structure, [*map(tuple, filter(_is_dict, nodes))]  # type: ignore[arg-type]
 
 
-def unflatten(structure: Structure, tensors: Sequence[Tensor]) -> Any:
+def unflatten(structure: Structure, tensors: Sequence[Tensor]) -> PyTree:
     """A pytree of results, with those that have no device yet put on the default one."""
     return structure.unflatten([x if x.engine else place(x, resolve()) for x in tensors])
 
 
-def matching(name: str, structure: Structure, values: Any, specs: Sequence[Spec]) -> list[Tensor]:
+def matching(name: str, structure: Structure, values: PyTree, specs: Sequence[Spec]) -> list[Tensor]:
     """The leaves of `values`, which must have the given structure and specs."""
     tensors = []
     for leaf, spec in zip(tree.flatten_like(name, structure, values), specs, strict=True):
@@ -118,7 +118,7 @@ def pattern_positions(structure: Structure) -> set[int]:
     return {node.tree_flatten()[0][i] for node in nodes for i in getattr(node, "tree_pattern", ())}
 
 
-def derivative(structure: Structure, values: Sequence[Tensor], changes: Sequence[Tensor | None]) -> Any:
+def derivative(structure: Structure, values: Sequence[Tensor], changes: Sequence[Tensor | None]) -> PyTree:
     """The pytree of the `changes` of `values`. None is zero, but a pattern stays what it is."""
     found: list[Any] = list(changes)
     if absent := [i for i, change in enumerate(found) if change is None]:
@@ -131,7 +131,7 @@ def derivative(structure: Structure, values: Sequence[Tensor], changes: Sequence
     return unflatten(structure, found)
 
 
-def split_aux(name: str, result: Any, has_aux: bool) -> tuple[Any, Any]:
+def split_aux(name: str, result: PyTree, has_aux: bool) -> tuple[PyTree, PyTree]:
     if not has_aux:
         return result, None
     if not isinstance(result, tuple | list) or len(result) != 2:
@@ -154,7 +154,7 @@ def select(
             f"{name}: argnums={argnums} must name distinct ones of {len(args)} positional arguments"
         )
 
-    def partial(*values: Any) -> Any:
+    def partial(*values: PyTree) -> PyTree:
         full = list(args)
         for i, value in zip(positions, values):
             full[i] = value

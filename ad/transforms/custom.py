@@ -11,6 +11,7 @@ from typing import Any, Generic, SupportsIndex, TypeVar
 import pullback.arrays as xp
 import pullback.tree as tree
 from pullback.core.devices import following
+from pullback.core.pytrees import PyTree, Structure
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor, Trace, Tracer
 from pullback.errors import ArgumentError, DTypeError, MissingRuleError, ShapeError, TracerError
@@ -46,7 +47,7 @@ class _Call:
             args.insert(position, value)
         return functions, list(static.values()), args
 
-    def results(self, what: str, value: Any) -> list[Tensor]:
+    def results(self, what: str, value: PyTree) -> list[Tensor]:
         """The leaves of `value`. Whichever function runs first sets what the others must return."""
         if self.outputs is None:
             ys, self.outputs = boundary.flatten(self.name, value)
@@ -55,7 +56,7 @@ class _Call:
             ys = boundary.matching(f"{self.name}: {what}", self.outputs, value, self.output_specs)
         return ys
 
-    def pair(self, what: str, value: Any) -> tuple[Any, Any]:
+    def pair(self, what: str, value: PyTree) -> tuple[PyTree, PyTree]:
         if not isinstance(value, tuple | list) or len(value) != 2:
             raise DTypeError(f"{self.name}: {what}; got a {type(value).__name__}")
         self.check_captures(tree.leaves(value))
@@ -104,7 +105,7 @@ class _Call:
         return self.results("fwd's result", y), pull
 
 
-def _derivatives(name: str, structure: Any, values: Any, specs: Sequence[Spec]) -> Tangents:
+def _derivatives(name: str, structure: Structure, values: PyTree, specs: Sequence[Spec]) -> Tangents:
     """The leaves of a pytree of tangents or cotangents, in which None stands for zeros at any depth."""
     if values is None:
         return [None] * len(specs)
@@ -176,7 +177,7 @@ class _Custom(Generic[R]):
         return bound.args
 
 
-def _stopped(value: Any) -> Any:
+def _stopped(value: PyTree) -> PyTree:
     if not any(isinstance(x, Tracer) for x in tree.leaves(value)):
         return value
     return tree.map(lambda x: xp.stop_gradient(x) if isinstance(x, Tracer) else x, value)

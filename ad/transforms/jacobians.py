@@ -11,6 +11,7 @@ import pullback.tree as tree
 from pullback.arrays.promotion import inexact
 from pullback.core.devices import following
 from pullback.core.dtypes import COMPLEX, FLOAT, INEXACT, DType, is_complex
+from pullback.core.pytrees import PyTree
 from pullback.core.tensor import Tensor
 from pullback.errors import DTypeError
 from pullback.ops import scalar, views
@@ -38,7 +39,7 @@ def _basis(tensors: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def _check(name: str, what: str, values: Any, dtypes: Sequence[DType], way_out: str) -> None:
+def _check(name: str, what: str, values: PyTree, dtypes: Sequence[DType], way_out: str) -> None:
     for x in tree.leaves(values):
         if x.dtype not in dtypes:
             wanted = {FLOAT: "real floating", COMPLEX: "complex", INEXACT: "floating or complex"}[
@@ -59,16 +60,16 @@ def _from_reals(parts: Tensor, axis: int) -> Tensor:
 
 def _jacobian(
     name: str, blocks: Callable[..., Any], fun: Callable[P, Any], argnums: Argnums, has_aux: bool
-) -> Callable[P, Any]:
+) -> Callable[P, PyTree]:
     """`blocks(f, xs)` gives the results of `f`, their derivatives in each of `xs`, and the extra."""
 
-    def differentiated(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def differentiated(*args: P.args, **kwargs: P.kwargs) -> PyTree:
         f, primals = boundary.select(name, fun, argnums, args, kwargs)
         single = isinstance(argnums, int)
         with following(tree.leaves((args, kwargs))):
             xs, inputs = boundary.flatten(name, primals[0] if single else primals)
 
-            def paired(*xs: Tensor) -> tuple[Any, Any]:
+            def paired(*xs: Tensor) -> tuple[PyTree, PyTree]:
                 given = inputs.unflatten(xs)
                 return boundary.split_aux(name, f(given) if single else f(*given), has_aux)
 
@@ -80,8 +81,8 @@ def _jacobian(
 
 
 def jacfwd(
-    fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False
-) -> Callable[P, Any]:
+    fun: Callable[P, PyTree], argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Callable[P, PyTree]:
     """The Jacobian of `fun` in the arguments at `argnums`, by forward mode: best for few inputs.
 
     Each leaf of the result becomes a pytree like the arguments, of shapes `(*y.shape, *x.shape)`.
@@ -109,12 +110,12 @@ def jacfwd(
 
 
 def jacrev(
-    fun: Callable[P, Any],
+    fun: Callable[P, PyTree],
     argnums: Argnums = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
-) -> Callable[P, Any]:
+) -> Callable[P, PyTree]:
     """As `jacfwd`, by reverse mode: best for few outputs.
 
     Each row is the `grad` of one output. A complex result needs real arguments, or `holomorphic`.
@@ -152,15 +153,15 @@ def jacrev(
 
 
 def hessian(
-    fun: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False
-) -> Callable[P, Any]:
+    fun: Callable[P, PyTree], argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Callable[P, PyTree]:
     """The second derivatives of `fun`, as `jacfwd` of `jacrev`.
 
     Without `holomorphic`, a complex argument counts as a real one with its two parts along a new last axis.
     For a real scalar of `z`, that gives a real symmetric result of shape `(*z.shape, 2, *z.shape, 2)`.
     """
 
-    def differentiated(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def differentiated(*args: P.args, **kwargs: P.kwargs) -> PyTree:
         f, primals = boundary.select("hessian", fun, argnums, args, kwargs)
         numbers = 0 if isinstance(argnums, int) else tuple(range(len(primals)))
         with following(tree.leaves((args, kwargs))):

@@ -9,6 +9,7 @@ import pullback.tree as tree
 from pullback.core.devices import following
 from pullback.core.primitive import AnyOp, Params
 from pullback.core.program import Program
+from pullback.core.pytrees import PyTree
 from pullback.core.staging import StagingTrace, stage
 from pullback.core.state import setting, state
 from pullback.core.tensor import Tensor
@@ -111,7 +112,7 @@ def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> 
         ys, linear = linearize_flat(push, xs, [True] * len(xs))
         value = boundary.unflatten(outputs, ys)
 
-    def pushed(*tangents: Any) -> Any:
+    def pushed(*tangents: PyTree) -> PyTree:
         with following(ys + xs):
             ts = boundary.matching("linearize: tangents", inputs, tangents, [x.spec for x in xs])
             return boundary.derivative(outputs, ys, linear.push(ts))

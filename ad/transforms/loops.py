@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 import pullback.tree as tree
-from pullback.arrays.promotion import common_dtype
+from pullback.arrays.promotion import ArrayLike, common_dtype
 from pullback.core.devices import following
 from pullback.core.dtypes import int64, is_integer
 from pullback.core.failure import Failure, user_line
 from pullback.core.primitive import Unbatched
 from pullback.core.program import Program, Var
+from pullback.core.pytrees import PyTree
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor, Tracer
 from pullback.errors import ConvergenceError, DTypeError, MissingRuleError
@@ -238,12 +239,12 @@ def _run(
 
 
 def while_loop(
-    cond_fun: Callable[[Any], Any],
-    body_fun: Callable[[Any], Any],
-    init_val: Any,
+    cond_fun: Callable[[PyTree], ArrayLike],
+    body_fun: Callable[[PyTree], PyTree],
+    init_val: PyTree,
     *,
     max_steps: int | None = None,
-) -> Any:
+) -> PyTree:
     """Starting from `init_val`, repeat `carry = body_fun(carry)` while `cond_fun(carry)` is true.
 
     Reverse mode needs `max_steps`. Its time follows the steps taken, and its memory grows as the logarithm
@@ -264,7 +265,9 @@ def while_loop(
             return bodies.final_carry(structure, start, _run(test, body, start, origin))
 
 
-def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Tensor, Any], Any], init_val: Any) -> Any:
+def fori_loop(
+    lower: ArrayLike, upper: ArrayLike, body_fun: Callable[[Tensor, PyTree], PyTree], init_val: PyTree
+) -> PyTree:
     """Starting from `init_val`, do `carry = body_fun(i, carry)` for each `i` in `range(lower, upper)`.
 
     With known bounds this is a `scan`. With traced ones it is a `while_loop`, and has no reverse mode.
@@ -279,7 +282,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Tensor, Any], Any], in
         length = max(int(stop) - int(first), 0) if known else None
         first = _first_index(first, stop)
 
-        def step(state: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
+        def step(state: tuple[Tensor, PyTree]) -> tuple[Tensor, PyTree]:
             return state[0] + 1, body_fun(*state)
 
         if length is None:

@@ -10,6 +10,7 @@ import pullback.arrays as xp
 import pullback.tree as tree
 from pullback.arrays.axes import as_axis
 from pullback.core.devices import following
+from pullback.core.pytrees import PyTree
 from pullback.core.tensor import Tensor
 from pullback.errors import ShapeError
 from pullback.ops import views
@@ -24,13 +25,13 @@ from pullback.transforms.slicing import Slicing
 
 
 def map(
-    f: Callable[[Any], Any],
-    xs: Any,
+    f: Callable[[PyTree], PyTree],
+    xs: PyTree,
     *,
     batch_size: int | None = None,
     executor: Any = None,
     progress: bool = False,
-) -> Any:
+) -> PyTree:
     """`f` of each `x` along the first axis of the pytree `xs`, stacked.
 
     Unlike `vmap`, it works on one example at a time, or on `batch_size` of them, and so needs less memory.
@@ -49,7 +50,7 @@ def map(
         if size is None or not length:
             return each(f, xs)
 
-        def in_batches(start: int, stop: int, size: int) -> Any:
+        def in_batches(start: int, stop: int, size: int) -> PyTree:
             count = (stop - start) // size
             batches = tree.map(lambda x: span(x, 0, start, stop).reshape(count, size, *x.shape[1:]), xs)
             ys = each(vmap(f), batches) if count > 1 or executor is not None else vmap(vmap(f))(batches)
@@ -65,11 +66,11 @@ def map(
         )
 
 
-def _in_turn(f: Callable[[Any], Any], xs: Any) -> Any:
+def _in_turn(f: Callable[[PyTree], PyTree], xs: PyTree) -> PyTree:
     return scan(lambda _, x: (None, f(x)), None, xs)[1]
 
 
-def _on_cluster(cluster: Cluster, f: Callable[[Any], Any], xs: Any) -> Any:
+def _on_cluster(cluster: Cluster, f: Callable[[PyTree], PyTree], xs: PyTree) -> PyTree:
     leaves, inputs = tree.flatten(xs)
     outputs: Any = None
 
@@ -90,7 +91,9 @@ def _on_cluster(cluster: Cluster, f: Callable[[Any], Any], xs: Any) -> Any:
         return boundary.unflatten(outputs, ys[:count])
 
 
-def associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0) -> Any:
+def associative_scan(
+    fn: Callable[[PyTree, PyTree], PyTree], elems: PyTree, reverse: bool = False, axis: int = 0
+) -> PyTree:
     """The running combinations `a, fn(a, b), fn(fn(a, b), c), ...` along an axis of the pytree `elems`.
 
     `fn` must be associative, and work on many pairs along that axis at once. It is called about

@@ -14,7 +14,7 @@ from pullback.core.eager import EAGER, is_eager
 from pullback.core.engine import Data, Engine, Executable
 from pullback.core.locks import cached_property
 from pullback.core.program import Program
-from pullback.core.pytrees import Structure
+from pullback.core.pytrees import PyTree, Structure
 from pullback.core.spec import Spec
 from pullback.core.state import setting, state
 from pullback.core.tensor import Tensor, Tracer
@@ -89,13 +89,13 @@ class Prepared:
         """The data of the closure, unless that is traced."""
         return None if any(isinstance(x, Tracer) for x in self._closure) else self._inputs(self._closure)
 
-    def _direct(self, data: list[Data]) -> Any:
+    def _direct(self, data: list[Data]) -> PyTree:
         outputs = self._executable.run(*data)
         if self._is_tensor:
             return Tensor(outputs[0], self._specs[0], self.device)
         return self._results(map(Tensor, outputs, self._specs, itertools.repeat(self.device)))
 
-    def _results(self, tensors: Iterable[Tensor]) -> Any:
+    def _results(self, tensors: Iterable[Tensor]) -> PyTree:
         if self._has_weak:
             tensors = [y.weakened(weak) for y, weak in zip(tensors, self.program.weak)]
         return self.program.results.unflatten(tensors)
@@ -104,7 +104,7 @@ class Prepared:
     def _executable(self) -> Executable:
         return _compiled(without_rules(self._bare), self.device)
 
-    def _checked(self, args: Any) -> list[Tensor]:
+    def _checked(self, args: PyTree) -> list[Tensor]:
         specs = self.program.input_specs[len(self._closure) :]
         leaves, structure = tree.flatten(args)
         wanted = [(spec, self.device, False) for spec in specs]
@@ -124,14 +124,14 @@ class Prepared:
     def _inputs(self, tensors: Iterable[Tensor]) -> list[Data]:
         return [x.data if x.engine else self.device.upload(x.data) for x in tensors]
 
-    def _apply(self, tensors: list[Tensor]) -> Any:
+    def _apply(self, tensors: list[Tensor]) -> PyTree:
         tensors = self._closure + tensors
         if is_eager(tensors):
             return self._direct(self._inputs(tensors))
         with setting("engine", self.device):
             return self._results(call(*tensors, program=self._bare))
 
-    def run(self, *args: Any) -> Any:
+    def run(self, *args: PyTree) -> PyTree:
         """Call the program on arguments like those that it was made from."""
         key, data = plain_signature(args)
         if key == self._key and key is not None and self._held is not None:
@@ -142,7 +142,7 @@ class Prepared:
         """The kernels, library calls, graph segments and peak memory of one run."""
         return self._executable.explain()
 
-    def profile(self, *args: Any) -> list[tuple[str, float]]:
+    def profile(self, *args: PyTree) -> list[tuple[str, float]]:
         """Run once, and give each step's label and its time in seconds."""
         tensors = (x.concrete("profile") for x in self._closure + self._checked(args))
         return self._executable.profile(*self._inputs(tensors))

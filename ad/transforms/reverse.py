@@ -10,6 +10,7 @@ import pullback.tree as tree
 from pullback.core.devices import following
 from pullback.core.dtypes import is_complex, is_float
 from pullback.core.failure import Failure
+from pullback.core.pytrees import PyTree
 from pullback.core.staging import is_staging
 from pullback.core.state import setting, state
 from pullback.core.tensor import Tensor
@@ -55,11 +56,11 @@ def vjp_flat(
 def tree_vjp(
     name: str,
     fun: Callable[..., Any],
-    primals: Any,
+    primals: PyTree,
     has_aux: bool,
     release: bool = False,
     allow_int: bool = False,
-) -> tuple[Any, Callable[[Any], Any], Any]:
+) -> tuple[PyTree, Callable[[PyTree], PyTree], PyTree]:
     with following(tree.leaves(primals)):
         xs, inputs = boundary.flatten(name, primals)
     recording = Recording(xs, [True] * len(xs))
@@ -72,7 +73,7 @@ def tree_vjp(
         ys = recording.finish(ys)
         value = boundary.unflatten(outputs, ys)
 
-    def pull(cotangent: Any) -> Any:
+    def pull(cotangent: PyTree) -> PyTree:
         with following(ys + xs):
             cotangents = boundary.matching(f"{name}: the cotangent", outputs, cotangent, [y.spec for y in ys])
             return boundary.derivative(inputs, xs, recording.pull(cotangents, release))
@@ -87,12 +88,12 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:
 
 
 def value_and_grad(
-    fun: Callable[P, Any],
+    fun: Callable[P, PyTree],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
-) -> Callable[P, tuple[Any, Any]]:
+) -> Callable[P, tuple[PyTree, PyTree]]:
     """A function that gives the real scalar `fun(...)`, and its gradient in the arguments at `argnums`.
 
     With `has_aux`, `fun` returns `(value, aux)`, and that pair stands in place of the value. A complex
@@ -100,7 +101,7 @@ def value_and_grad(
     and the result is its complex derivative. With `allow_int`, integer arguments get zeros.
     """
 
-    def differentiated(*args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
+    def differentiated(*args: P.args, **kwargs: P.kwargs) -> tuple[PyTree, PyTree]:
         f, primals = boundary.select("grad", fun, argnums, args, kwargs)
         with following(tree.leaves((args, kwargs))):
             xs, structure = boundary.flatten("grad", primals)
@@ -138,16 +139,16 @@ def _check_scalar(value: object, holomorphic: bool) -> None:
 
 
 def grad(
-    fun: Callable[P, Any],
+    fun: Callable[P, PyTree],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
-) -> Callable[P, Any]:
+) -> Callable[P, PyTree]:
     """As `value_and_grad`, without the value: the result is the gradient, or `(gradient, aux)`."""
     both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int)
 
-    def differentiated(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def differentiated(*args: P.args, **kwargs: P.kwargs) -> PyTree:
         value, gradient = both(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient
 

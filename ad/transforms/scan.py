@@ -11,6 +11,7 @@ import pullback.tree as tree
 from pullback.arrays.axes import as_shape
 from pullback.core.devices import following
 from pullback.core.program import Program
+from pullback.core.pytrees import PyTree
 from pullback.core.tensor import Tensor
 from pullback.errors import DTypeError, ShapeError
 from pullback.ops import views
@@ -90,15 +91,15 @@ def common_length(name: str, leaves: Sequence[Tensor], length: int | None = None
 
 
 def scan(
-    f: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any = None,
+    f: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
+    init: PyTree,
+    xs: PyTree = None,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
     *,
     checkpoints: int | None = None,
-) -> tuple[Any, Any]:
+) -> tuple[PyTree, PyTree]:
     """Run `carry, y = f(carry, x)` for each `x` along the first axis of `xs`. Gives `(carry, ys)`.
 
     Each may be a pytree. `length` is needed if `xs` is None. With `reverse`, the steps run from the last
@@ -111,7 +112,7 @@ def scan(
         length = common_length("scan", leaves, length)
         outputs: Any = None
 
-        def step(carry: Any, *row: Tensor) -> tuple[Any, list[Tensor]]:
+        def step(carry: PyTree, *row: Tensor) -> tuple[PyTree, list[Tensor]]:
             nonlocal outputs
             result = f(carry, inputs.unflatten(row))
             if not isinstance(result, tuple | list) or len(result) != 2:

@@ -233,6 +233,8 @@ def bridge(f: Callable[..., Any]) -> Callable[..., Any]:
         given = [jnp.asarray(x) if isinstance(x, kinds) else x for x in given]
         arrays = [x for x in given if isinstance(x, jax.Array)]
         leaves = [_Traced(jax.typeof(x).weak_type) if isinstance(x, jax.Array) else x for x in given]
+        if mutable := [type(x).__name__ for x in leaves if type(x).__hash__ is None]:
+            raise pb.DTypeError(f"to_jax: an argument must be a pytree or hashable; got a {mutable[0]}")
         x64 = jax.dtypes.canonicalize_dtype(pb.float64) == pb.float64
         function, containers = staged(structure, x64, tuple(map(_spec, arrays)), *leaves)
         return containers.unflatten(_call.bind(*arrays, function=function))

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 import pullback as pb
 from pullback import Tensor, tree
 from pullback.extend import following, is_inexact, vjp_flat
+from pullback.interop.torch_closures import call_checked
 from pullback.interop.torch_memory import borrowed, handed_over
 
 Flat = Callable[..., list[Tensor]]  # from tensors to tensors
@@ -179,15 +180,15 @@ def _split(value: object, kind: type) -> tuple[_Layout, list[Any]]:
 class _Call:
     """One call of `f`, as a function from tensors to tensors. Plain ones skip pytrees, which are slow."""
 
-    __slots__ = ("arguments", "f", "results")
+    __slots__ = ("arguments", "f", "recording", "results")
 
     def __init__(self, f: Callable[..., Any], arguments: _Layout | None) -> None:
-        self.f, self.arguments = f, arguments
+        self.f, self.arguments, self.recording = f, arguments, torch.is_grad_enabled()
         self.results: _Layout | None = None
 
     def __call__(self, *xs: Tensor) -> list[Tensor]:
         args, kwargs = (xs, {}) if self.arguments is None else self.arguments.filled(xs)
-        result = self.f(*args, **kwargs)
+        result = call_checked(self.f, args, kwargs, self.recording)
         self.results, ys = (None, [result]) if isinstance(result, Tensor) else _split(result, Tensor)
         return ys
 

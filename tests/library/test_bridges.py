@@ -108,6 +108,41 @@ def test_torch_frees_the_tape_in_backward(torch, device):
     assert len(kept) == 1 and kept[0]() is None
 
 
+@pytest.mark.parametrize("mode", ["plain", "recorded", "torch.func"])
+def test_torch_never_drops_the_gradient_of_a_closure(mode, torch):
+    w, x = torch.tensor([1.0, 2.0], requires_grad=True), torch.ones(2, requires_grad=mode == "recorded")
+
+    def call(f):
+        bridged = pb.interop.to_torch(f)
+        return torch.func.vjp(bridged, x)[0] if mode == "torch.func" else bridged(x)
+
+    for read in lambda: pb.asarray(w), lambda: pb.asarray(2 * w), lambda: pb.from_dlpack(w):
+        with pytest.raises(pb.TracerError, match=r"to_torch.*as an argument"):
+            call(lambda x, read=read: x * read())
+    assert call(lambda x: x * pb.asarray(w.detach())).tolist() == [1, 2]
+    with torch.no_grad():
+        assert pb.interop.to_torch(lambda x: x * pb.asarray(w))(x).tolist() == [1, 2]
+    assert torch.autograd.grad(call(lambda x: (x, 3 * w))[1].sum(), w)[0].tolist() == [3, 3]
+
+
+def test_torch_never_drops_the_tangent_of_a_closure(torch):
+    x, forward_ad = torch.ones(2), torch.autograd.forward_ad
+
+    def by_duals(f):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(f(forward_ad.make_dual(x, x))).tangent
+
+    def product(read):
+        return lambda w: pb.interop.to_torch(lambda y: y * pb.asarray(read(w)))(w)
+
+    for tangent in by_duals, lambda f: torch.func.jvp(f, (x,), (x,))[1]:
+        for read in lambda w: w, lambda w: torch.cat([w[:1], w[1:]]):
+            with pytest.raises(pb.TracerError, match=r"to_torch.*as an argument"):
+                tangent(product(read))
+        assert tangent(product(lambda w: 2 * x)).tolist() == [2, 2]
+        assert tangent(product(lambda w: w.detach())).tolist() == [1, 1]
+
+
 def test_a_swapped_svd_has_a_gradient_at_ties(torch, device):
     svd = pb.interop.to_torch(lambda a: pb.linalg.svd_truncated(a, 2)[:3])
     a = torch.diag(torch.tensor([2.0, 2, 1, 0, 0], dtype=torch.float64, device=device)).requires_grad_()
@@ -236,3 +271,5 @@ def test_jax_reports_our_errors(jax, device):
         pb.interop.to_jax(pb.linalg.inv)(jax.numpy.zeros((2, 2))).block_until_ready()
     with pytest.raises(pb.DTypeError, match="bfloat16"):
         pb.interop.to_jax(pb.sin)(jax.numpy.ones(2, "bfloat16"))
+    with pytest.raises(pb.DTypeError, match=r"to_jax.*hashable.*set"):
+        pb.interop.to_jax(lambda x, names: x)(1.0, {"a"})

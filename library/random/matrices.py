@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal
 
 import pullback as pb
@@ -18,7 +19,10 @@ def _factor(cov: Tensor, method: str) -> Tensor:
     if method == "cholesky":
         return linalg.cholesky(cov)
     if method == "svd":
-        vectors, values, _ = linalg.svd(cov)
+        vectors, values, rows = linalg.svd(cov)
+        # The two vectors of a negative eigenvalue are opposite. Small ones pass, as rounding.
+        negative = values * pb.sum((vectors.mT - rows) ** 2, axis=-1) / 4
+        values = pb.where(negative > math.sqrt(pb.finfo(cov).eps) * values[..., :1], math.nan, values)
     elif method == "eigh":
         values, vectors = linalg.eigh(cov)
         rounding = cov.shape[-1] * pb.finfo(cov).eps * values[..., -1:]

@@ -1,5 +1,6 @@
 """memory_limit=, and the same slices on a cluster."""
 
+import contextlib
 import gc
 import importlib
 import os
@@ -139,8 +140,8 @@ def test_what_cannot_fit_raises_at_once(device):
         sliced_ring(*ring_operands(), memory_limit=100)
 
 
-@pytest.fixture(scope="module")
-def client():
+@contextlib.contextmanager
+def local_client(workers):
     distributed = pytest.importorskip("distributed")
     options = {
         "host": "127.0.0.1",
@@ -148,9 +149,15 @@ def client():
         "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
     }
     with (
-        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as local,
+        distributed.LocalCluster(n_workers=workers, threads_per_worker=1, **options) as local,
         local.get_client() as client,
     ):
+        yield client
+
+
+@pytest.fixture(scope="module")
+def client():
+    with local_client(workers=2) as client:
         yield client
 
 
@@ -294,6 +301,18 @@ def test_map_on_a_cluster_survives_a_worker_and_keeps_errors(client, tmp_path):
     assert gradient(0.3) == expected and note.exists()
     client.wait_for_workers(2)
     undo()
+
+
+@pytest.mark.slow
+def test_the_number_of_workers_changes_no_bit(client):
+    xs = np.random.default_rng(0).standard_normal((40, 3)).astype(np.float32)
+
+    def results(executor):
+        gradient = pb.grad(lambda w: pb.sum(pb.map(lambda x: pb.sin(w * x), xs, executor=executor)))
+        return gradient(xs[0]), sliced_ring(*ring_operands(), executor=executor)
+
+    with local_client(workers=1) as alone:
+        assert_close(results(alone), results(client), 0)
 
 
 def test_a_task_of_map_gets_its_own_rows_alone(client):

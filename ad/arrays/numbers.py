@@ -43,7 +43,7 @@ _GROWING: dict[Function, Function] = {
     ew.subtract: ew.subtract,
     ew.multiply: ew.multiply,
     ew.pow: ew.pow,
-    ew.bitwise_left_shift: lambda a, b: a * ew.exp2(ew.minimum(b, 64)),
+    ew.bitwise_left_shift: lambda a, b: a * ew.exp2(ew.where(a == 0, 0.0, b)),  # not 0 * inf
 }
 
 

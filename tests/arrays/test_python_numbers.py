@@ -55,6 +55,14 @@ def test_a_number_beside_an_array_acts_as_it_does_eagerly(dtype, device):
             assert outcome(jitted, x, n) == pytest.approx(outcome(f, x, n)), (index, n)
 
 
+def test_a_long_shift_is_right_beside_floats(device):
+    shifted = pb.jit(lambda x, n, k: x * (n << k))
+    for n, k, expected in [(1, 70, 2.0**70), (-3, 900, -3 * 2.0**900), (0, 5000, 0), (1, 5000, np.inf)]:
+        assert shifted(pb.ones(()), n, k) == expected
+    assert pb.jit(lambda x, k: x / (1 << k))(pb.ones(()), 70) == 2.0**-70
+    assert pb.jit(lambda x, n: x * (n << 70))(pb.ones(()), 3) == 3 * 2.0**70
+
+
 def test_negative_and_large_powers_are_floats_where_floats_are_wanted(device):
     x = pb.asarray([1.0, 2.0], pb.float32)
     for f, k in [(lambda x, k: x * 10**-k, 3), (lambda x, k: x * 10**k, -3), (lambda x, k: x / k**4, 10**6)]:

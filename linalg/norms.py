@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeAlias
 
 import numpy as np
 
@@ -14,11 +14,13 @@ from pullback import Tensor
 from pullback.extend import (
     BackendKind,
     DType,
+    Spec,
     as_axes,
     divide_tangent,
     fusing,
     is_complex,
     is_eager,
+    is_inexact,
     kinked,
     magnitude,
     multiply_tangent,
@@ -33,12 +35,15 @@ from pullback.linalg.singular import singular_values
 from pullback.linalg.solvers import inverse
 
 _p_norm = rule_op("p_norm")  # (x, p, axes), which keeps the axes
+_sum_of_squares = fusing()(pb.sum_of_squares)
 
+P = ParamSpec("P")
 Order: TypeAlias = float | str | Tensor
 
 _MATRIX_ORDERS = ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
 _FAR = 2.0**600  # as a unit, or its inverse, it brings the squares of the farthest doubles into range
 _LEAST_PLAIN = 2.0**-450  # a norm beside which squares that underflow do not count
+_SHORT = 1 << 10  # squares, whose sum keeps single precision in BLAS, which sums in many lanes
 
 
 @_p_norm.def_decomposition
@@ -140,15 +145,35 @@ def _matrix_norm(name: str, x: Tensor, ord: Order, axes: tuple[int, ...]) -> Ten
 def _unscaled(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor | None:
     """The 2-norm of a plain CPU tensor, if a look at its sums of squares shows that they are in range."""
     spec = x.spec
-    if not (spec.size and x.engine and x.engine.kind is BackendKind.CPU and is_eager([x])):
+    on_host = x.engine and x.engine.kind is BackendKind.CPU
+    if not (on_host and spec.size and is_inexact(spec.dtype) and is_eager([x])):
         return None
-    if len(axes) == spec.ndim and spec.dtype == np.float64 and not keepdims:
-        flat = x if spec.ndim == 1 else x.reshape((spec.size,))
-        least = most = float(total := flat @ flat)
+    whole = len(axes) == spec.ndim and not keepdims
+    if whole and spec.size <= _SHORT:
+        least = most = total = np.vdot(x.data, x.data).real
+    elif whole and spec.dtype == np.float64:
+        flat = x.reshape((spec.size,))
+        least = most = total = (flat @ flat).data
     else:
-        sums = np.asarray(total := pb.sum_of_squares(x, axes, keepdims=keepdims))
-        least, most = sums.min(), sums.max()
-    return pb.sqrt(total) if spec.size * _tiny(spec.dtype) < least <= most < math.inf else None
+        total = _sum_of_squares(x, axes, keepdims=keepdims).data
+        least, most = total.min(), total.max()
+    if not spec.size * _tiny(spec.dtype) < least <= most < math.inf:
+        return None
+    root = np.asarray(np.sqrt(total))
+    return Tensor(root, Spec(root.shape, root.dtype), x.engine)
+
+
+def _plain_first(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """For a norm whose default is the 2-norm of all elements: a call with no options needs no checks."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        x = args[0] if len(args) == 1 and not kwargs else None
+        if isinstance(x, Tensor) and (value := _unscaled(x, tuple(range(x.ndim)), False)) is not None:
+            return value
+        return function(*args, **kwargs)
+
+    return call
 
 
 @functools.lru_cache(4)
@@ -166,6 +191,7 @@ def _norm(
     return y if keepdims else y.reshape(tuple(size for axis, size in enumerate(y.shape) if axis not in axes))
 
 
+@_plain_first
 @fusing(on_cpu=False)
 @public
 def vector_norm(
@@ -191,6 +217,7 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "
     return _norm("matrix_norm", x, ord, axes, keepdims, of_matrices=True)
 
 
+@_plain_first
 @fusing(on_cpu=False)
 @public
 def norm(

@@ -11,7 +11,7 @@ import numpy as np
 
 from pullback.core.caching import BoundedCache
 from pullback.core.devices import following
-from pullback.core.eager import EAGER, is_eager, plan_for
+from pullback.core.eager import EAGER, is_eager, plan_for, plans
 from pullback.core.primitive import Op
 from pullback.core.staging import stage
 from pullback.core.state import state
@@ -24,6 +24,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _HOT_CALLS, _HOT_LARGE_CALLS = 8, 2
 _HOT_CHEAP_CALLS = 32  # where ops need no launch, so that a program takes longer to repay its making
 _LARGE = 1 << 20  # elements
+_SMALL = 1 << 12  # elements, beside which checking arguments takes longer than computing does
 _MAX_ITEMS = 64  # of a list or tuple; a longer one is data
 _EXACT = frozenset([int, str, NoneType, EllipsisType])  # none equals a value of another type in a key
 
@@ -43,7 +44,7 @@ def _key(value: Any, tensors: list[Tensor]) -> object:
         tensors.append(value)
         return value.spec, value.engine
     if (kind is tuple or kind is list) and len(value) <= _MAX_ITEMS:
-        return kind, *[_key(item, tensors) for item in value]
+        return kind, *[item if type(item) in _EXACT else _key(item, tensors) for item in value]
     if kind is dict:
         return kind, *value, *[_key(item, tensors) for item in value.values()]
     if kind is slice:
@@ -87,7 +88,8 @@ class _Fused:
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         if is_eager(tensors):
-            results = plan_for(replay, tensors, self._params, self).apply(*tensors)
+            plan = plans.get(self) or plans.put(self, plan_for(replay, tensors, self._params, self))
+            results = plan.apply(*tensors)
         else:
             results = call(*tensors, **self._params)
         return results[0] if self._single else results
@@ -120,7 +122,8 @@ def fusing(*, derivatives: bool = False, on_cpu: bool = True) -> Callable[[F], F
     """Decorate a pure function of tensors and static options. An eager call that recurs is fused.
 
     With `derivatives`, so is a call under an eager transform, which then sees the function as if in `jit`.
-    Turn `on_cpu` off for a function that gains only by fewer launches.
+    Turn `on_cpu` off for a function that gains only by fewer launches and checks. The CPU then fuses only
+    calls whose first tensor is small.
     """
 
     def decorate(function: F) -> F:
@@ -128,8 +131,9 @@ def fusing(*, derivatives: bool = False, on_cpu: bool = True) -> Callable[[F], F
         def fused_when_hot(*args: Any, **kwargs: Any) -> Any:
             first: Any = args[0] if args else None
             first = first[0] if type(first) in (list, tuple) and first else first
-            engine = isinstance(first, Tensor) and first.engine and first.device
-            gains = engine and (on_cpu or not engine.plans_cheaply)
+            suits = isinstance(first, Tensor) and (derivatives or first._trace is EAGER)
+            engine = suits and first.engine
+            gains = engine and (on_cpu or first.spec.size <= _SMALL or not engine.plans_cheaply)
             if not gains or state.trace is not EAGER or state.debug:
                 return function(*args, **kwargs)
             tensors: list[Tensor] = []

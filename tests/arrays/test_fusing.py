@@ -56,3 +56,26 @@ def test_a_hot_update_still_reports_a_bad_index(count, device):
             f(values).tolist()
         with pb.on_error("nan"):
             assert pb.isnan(f(values)).any()
+
+
+def test_the_cpu_fuses_only_small_calls_of_what_gains_only_by_fewer_launches():
+    traced = set()
+
+    @fusing(on_cpu=False)
+    def doubled(x):
+        traced.update([x.size] * is_staging())
+        return x + x
+
+    for size in [3, 100_000] * CALLS:
+        doubled(pb.ones(size))
+    assert traced == {3}
+
+
+@pytest.mark.parametrize("size", [4, 2000])
+@pytest.mark.parametrize(("dtype", "far"), [("float32", 1e30), ("float64", 1e200), ("complex64", 1e30)])
+def test_hot_norms_stay_in_range(size, dtype, far):
+    for unit in [1, far, 1 / far, 0] * (CALLS // 3):
+        x = pb.full((size, 1), unit, dtype)
+        for got in pb.linalg.norm(x), pb.linalg.norm(x, axis=0), pb.linalg.vector_norm(x.T):
+            assert got.dtype == x.real.dtype
+            assert got.item() == pytest.approx(unit * size**0.5, rel=1e-6, abs=0)

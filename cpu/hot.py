@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pullback.core.dtypes import is_complex
+from pullback.core.dtypes import float32, is_complex
 from pullback.core.engine import Apply, Engine
 from pullback.core.primitive import AnyOp, Params
 from pullback.core.program import Program
@@ -35,10 +35,14 @@ def _gains(op: AnyOp, operands: Sequence[Spec], result: Spec, params: Params) ->
     if op is contract_op:
         left, right, out = params["labels"]
         return repeats and len({*left, *right}) == len(out)
-    narrow = isinstance(op, reduce.Reduction) and operands[0].shape[-1] < _NARROW and result.size > 1
-    if op in _IN_ORDER or (repeats and op in _ROUNDS_ONCE):
+    if op in _ROUNDS_ONCE:
+        return repeats or (result.shape[-1] < _NARROW and any(1 < x.size < result.size for x in operands))
+    if op in _IN_ORDER:
         return True
-    return compile_mode() == "auto" and (op in _SCALAR or narrow)
+    narrow = isinstance(op, reduce.Reduction) and operands[0].shape[-1] < _NARROW and result.size > 1
+    # NumPy adds one element at a time. In double precision that keeps up with memory, and pairs round less.
+    single = op is reduce.reduce_sum and result.dtype is float32
+    return compile_mode() == "auto" and (op in _SCALAR or narrow or single)
 
 
 def compiled_when_hot(

@@ -8,7 +8,7 @@ import numpy as np
 
 from pullback.core.dtypes import Array, int64
 from pullback.core.primitive import Rule
-from pullback.core.spec import Shape, Spec
+from pullback.core.spec import Shape, Spec, dense_strides
 from pullback.ops.views import as_slices
 
 _FILLED = 1024  # elements; for so few, filling an array takes a fifth of the time of making a view
@@ -23,15 +23,22 @@ def transpose(x: Spec, *, axes: Shape) -> Rule:
 
 
 def broadcast(x: Spec, *, shape: Shape) -> Rule:
-    if x.ndim or math.prod(shape) > _FILLED:
-        return lambda a: np.broadcast_to(a, shape)
+    steps = [step * x.dtype.itemsize * (size > 1) for size, step in zip(x.shape, dense_strides(x.shape))]
+    strides = (0,) * (len(shape) - x.ndim) + tuple(steps)
+
+    def view(a: Array) -> Array:  # `broadcast_to` takes five times as long
+        if not (a.flags.c_contiguous and a.size):
+            return np.broadcast_to(a, shape)
+        out: Array = np.ndarray(shape, a.dtype, a, 0, strides)
+        out.setflags(write=False)
+        return out
 
     def fill(a: Array) -> Array:
         out = np.empty(shape, x.dtype)
         out[...] = a
         return out
 
-    return fill
+    return view if x.ndim or math.prod(shape) > _FILLED else fill
 
 
 def slice_(x: Spec, **params: Shape) -> Rule:

@@ -32,7 +32,7 @@ Formula: TypeAlias = Callable[..., Tensor]
 Unary: TypeAlias = Callable[[ArrayLike], Tensor]
 
 family = Family("special")
-_LARGE = 1 << 15  # elements
+_LARGE = 1 << 9  # elements, on which SciPy takes longer than a call of a kernel
 
 
 def real_floats(name: str, *values: ArrayLike) -> list[Tensor]:

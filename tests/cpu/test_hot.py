@@ -28,6 +28,17 @@ def test_ops_in_a_fixed_order_keep_their_bits(f, monkeypatch):
 
 
 @pytest.mark.llvm
-@pytest.mark.parametrize("f", [lambda x: pb.sum(x, 0), lambda x: pb.hypot(x, x), pb.nn.layer_norm])
+def test_arithmetic_with_a_short_row_keeps_its_bits(monkeypatch):
+    np.testing.assert_array_equal(*cold_and_hot(lambda x: x / x[0], monkeypatch))
+
+
+def long_sums(x):
+    return pb.sum(x.reshape(3, -1), 1)
+
+
+@pytest.mark.llvm
+@pytest.mark.parametrize(
+    "f", [lambda x: pb.sum(x, 0), long_sums, lambda x: pb.hypot(x, x), pb.nn.layer_norm, pb.linalg.norm]
+)
 def test_others_keep_their_values(f, monkeypatch):
     assert_close(*cold_and_hot(f, monkeypatch))

@@ -4,6 +4,7 @@
 derivative, so compiled programs hold nothing of it. Its jvp is `push`, and the transpose of that adds
 `pull`, which is zero. Only their own derivatives do work: they look at whether the direction moves `x`.
 With `flat=True` any direction counts, since `x` may move at second order alone, as `cos` does at 0.
+Otherwise `at` is a level from `probe`, which finds the elements that do: see `transforms/curvature.py`.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pullback.core import dtypes as dt
+from pullback.core.eager import is_eager
 from pullback.core.failure import Failure
 from pullback.core.primitive import Primitive, Rule
 from pullback.core.spec import Spec, broadcast_shapes
@@ -23,6 +25,8 @@ from pullback.ops.guard import guard
 from pullback.ops.reduce import sum_to_shape
 
 Tangents = Sequence[Tensor | None]
+
+LEVEL = dt.int8  # 0 where there is no kink, 1 where a tangent moves it, and 2 where any direction may
 
 _AT_KINK = Failure(
     DerivativeWarning,
@@ -45,7 +49,8 @@ class Watch(NamedTuple):
 def watched(y: Tensor, watches: Sequence[Watch]) -> Tensor:
     for x, at, flat, unseen in watches:
         if x.derivative_order and x.size and at.size:
-            y = kink(y, x, in_shape_of(x, at), flat=flat, unseen=unseen)
+            at = in_shape_of(x, at)
+            y = kink(y, x, at if flat else probe(x, at), flat=flat, unseen=unseen)
     return y
 
 
@@ -59,6 +64,11 @@ def in_shape_of(x: Tensor, at: Tensor) -> Tensor:
 
 def is_zero(x: Tensor) -> Tensor:
     return scalar.equal(x, views.literal(0, x.dtype))
+
+
+def is_nowhere(at: Tensor) -> bool:
+    """Whether a mask is known to be empty. It looks only where that is free."""
+    return is_eager([at]) and at.device.plans_cheaply and not at.any()
 
 
 def _nothing(like: Tensor) -> Tensor:
@@ -80,8 +90,14 @@ def _like_first(name: str, value: Rule) -> Primitive:
 
 
 def _moves(dx: Tensor, at: Tensor, flat: bool) -> Tensor:
-    return at if flat else at & (dx != 0)
+    return at if flat else (at > 1) | ((at > 0) & (dx != 0))
 
+
+probe = core.add(Primitive("kink_probe", dtypes=dt.INEXACT))  # (x, at): the level of each element
+probe.def_infer(lambda x, at: at.with_dtype(LEVEL))
+probe.def_decomposition(lambda x, at: at.astype(LEVEL))
+probe.def_batch(lambda batched, *operands: probe(*views.batch_all(batched, operands)))
+probe.starts_form = True
 
 kink = _like_first("kink", lambda y, x, at, **_: y)
 push = _like_first("kink_push", lambda dy, dx, x, at, **_: dy)

@@ -17,7 +17,7 @@ from pullback.ops.contract import contract_op
 from pullback.ops.control import cond_op, scan_op, while_op
 from pullback.ops.cumulative import cumulative_sum
 from pullback.ops.higher_order import per_program
-from pullback.ops.kinks import kink
+from pullback.ops.kinks import kink, probe
 from pullback.ops.reduce import reduce_sum
 
 _MAX_DEPTH = 48  # ops that a trail goes back, and so keeps the operands of alive
@@ -149,11 +149,13 @@ def _gives_squares(program: Program) -> bool:
 
 
 @per_program
-def _has_unexplained_root(program: Program) -> bool:
+def has_unexplained_root(program: Program) -> bool:
     """Whether the trail of a root in it leads to its inputs."""
     reached: set[Atom] = set(program.inputs)
     for op, inputs, outputs, params in program.equations:
-        if op is kink and params.get("unseen") and inputs[1] in reached:
+        if (op is probe and inputs[0] in reached) or (
+            op is kink and params.get("unseen") and inputs[1] in reached
+        ):
             return True
         if op in _RECORDED and op is not contract_op and not reached.isdisjoint(inputs):
             reached.update(outputs)
@@ -165,7 +167,7 @@ def _call(*operands: Tensor, program: Program) -> Sequence[Tensor] | None:
     """A trail leads into a program and out of it, if the program is run op by op."""
     if not any(x.derivative_order > 1 for x in operands):
         return None
-    if any(map(may_be_flat, operands)) and _has_unexplained_root(program):
+    if any(map(may_be_flat, operands)) and has_unexplained_root(program):
         return tuple(program.evaluate(*operands))
     if not _gives_squares(program):
         return None

@@ -63,7 +63,7 @@ def kinked(value: Tensor, *xs: Tensor, square: Thunk | None = None, name: Hashab
         return value
 
     def watches(at: Tensor) -> list[Watch]:
-        return [watch for x in xs for watch in trails.visible_watches(x, at)]
+        return [trails.slope_watch(x, at) for x in xs]
 
     if square is None:
         return watched(value, watches(is_zero(value)))

@@ -13,34 +13,29 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pullback.core import dtypes as dt
-from pullback.core.eager import is_eager
 from pullback.core.staging import is_literal
 from pullback.core.state import state
 from pullback.core.tensor import Tensor
 from pullback.ops import scalar, views
 from pullback.ops.call import call
 from pullback.ops.contract import contract_op
-from pullback.ops.kinks import Watch, in_shape_of, is_zero, kink, watched
+from pullback.ops.kinks import Watch, in_shape_of, is_nowhere, is_zero, kink, watched
 from pullback.ops.origins import (
     ARGUMENT,
     EXTREMA,
-    LOGARITHMS,
     QUOTIENTS,
     REARRANGING,
     SCALINGS,
-    SEALED,
-    SHIFTS,
     STEPS,
     SUMS,
     Origin,
     bare,
     is_product,
     may_be_flat,
-    may_be_square,
 )
 
 _MAX_STEPS = 64  # tensors that one search visits; each may add a mask and a kink to the program
-_NEAR = 6  # ops that a search goes back if it only looks for visible squares
+_NEAR = 6  # of those, within which a program's input is followed out of the program
 _IRRATIONAL = 0.5**0.5  # a weight that no program is likely to cancel
 
 _LINEAR = frozenset(
@@ -49,49 +44,44 @@ _LINEAR = frozenset(
 
 
 class _Lead(NamedTuple):
-    """The zero moves if `x` does, where `at` holds. With a `reach`, only squares that near count."""
+    """The zero moves if `x` does, where `at` holds."""
 
     x: Tensor
     at: Tensor
-    reach: int | None
+
+
+def _is_captured(x: Tensor) -> bool:
+    """Then its trail is not followed: a body must capture no more than it reads."""
+    return x._trace.level < state.trace.level
+
+
+def slope_watch(x: Tensor, at: Tensor) -> Watch:
+    """For a zero of `x` under `abs` or a norm, which is watched by its tangent and its curvature."""
+    return Watch(x, at, flat=_is_captured(x) and may_be_flat(x))
 
 
 def watches(x: Tensor, at: Tensor) -> list[Watch]:
     """What fires along every direction that moves `x`, at first or second order, where `at` holds."""
-    return _search(_Lead(x, at, None))
-
-
-def visible_watches(x: Tensor, at: Tensor) -> list[Watch]:
-    """As `watches`, for a zero that is taken to have a slope unless the last few ops show that it is flat."""
-    return [Watch(x, at, unseen=x.form is None), *_search(_Lead(x, at, _NEAR))]
-
-
-def _search(start: _Lead) -> list[Watch]:
-    at = start.at
-    if is_eager([at]) and at.device.plans_cheaply and not at.any():  # nothing is 0, and looking is free
+    if is_nowhere(at):
         return []
-    found, queue, steps = list[Watch](), deque([start]), 0
+    found, queue, steps = list[Watch](), deque([_Lead(x, at)]), 0
     while queue:
-        x, at, reach = lead = queue.popleft()
+        x, at = lead = queue.popleft()
         origin, steps = x.form, steps + 1
         if not (_moves(x) and at.size and x.size):
             continue
-        if x._trace.level < state.trace.level:  # a body must capture no more than it reads
-            if reach is None or may_be_flat(x):
-                found.append(Watch(x, at, flat=True, unseen=origin is None))
+        if _is_captured(x):
+            found.append(Watch(x, at, flat=True, unseen=origin is None))
         elif origin is ARGUMENT:
-            found += [Watch(x, at)] if reach is None else []
-        elif origin is SEALED:
-            found.append(Watch(bare(x), at, flat=True))
-        elif type(origin) is Origin and steps <= _MAX_STEPS and reach != 0:
+            found.append(Watch(x, at))
+        elif type(origin) is Origin and origin.op and steps <= _MAX_STEPS:
             for step in _back(origin, lead):
                 if isinstance(step, Watch):
                     found.append(step)
                 else:
                     queue.append(step)
-        elif reach is None:
-            unseen = origin is None and steps < _NEAR
-            found.append(Watch(bare(x), at, flat=True, unseen=unseen))
+        else:
+            found.append(Watch(bare(x), at, flat=True, unseen=origin is None and steps < _NEAR))
     return found
 
 
@@ -102,30 +92,23 @@ def _back(origin: Origin, lead: _Lead) -> Iterator[_Lead | Watch]:
     its result, or on all its operands together: in a mixed derivative, each may be reached by just one.
     """
     op, operands, params = origin[:3]
-    y, at, reach = lead
-    nearer, moving = reach and reach - 1, [x for x in operands if _moves(x)]
+    y, at = lead
+    moving = [x for x in operands if _moves(x)]
     if op in STEPS and not (op is scalar.sign and dt.is_complex(y.dtype)):
         return  # no derivative passes
     if op is call:
-        yield lead._replace(x=params["program"].evaluate(*operands)[origin.result])
+        yield _Lead(params["program"].evaluate(*operands)[origin.result], at)
     elif op is scalar.square or op in SCALINGS:
-        yield from _factors(operands[0], operands[-1], _Lead(y, at, nearer))
+        yield from _factors(operands[0], operands[-1], lead)
     elif op is contract_op:
-        yield from _terms(origin, _Lead(y, in_shape_of(y, at), nearer))
-    elif reach is not None:
-        if op in LOGARITHMS or (op in SHIFTS and any(map(is_literal, operands))):
-            # As in `1 - cos(x)`, a constant has cancelled, and the rest may be at its peak.
-            yield from (_Lead(x, at & ~is_zero(x), None) for x in moving)
-        elif any(map(may_be_flat, operands)):
-            sources = _sources(origin, y, at)
-            yield from (_Lead(x, mask & is_zero(x), nearer) for x, mask in sources if may_be_flat(x))
+        yield from _terms(origin, _Lead(y, in_shape_of(y, at)))
     elif op in _LINEAR:
-        yield from (_Lead(x, mask, None) for x, mask in _sources(origin, y, at))
+        yield from (_Lead(x, mask) for x, mask in _sources(origin, y, at))
     elif op in QUOTIENTS:
         stays = is_zero(operands[0])
-        yield from (_Lead(operands[0], at & stays, None), Watch(bare(y), at & ~stays, flat=True))
+        yield from (_Lead(operands[0], at & stays), Watch(bare(y), at & ~stays, flat=True))
     elif len(moving) == 1:
-        yield from (Watch(moving[0], at), _Lead(moving[0], at, None))
+        yield from (Watch(moving[0], at), _Lead(moving[0], at))
     else:
         yield Watch(bare(y), at, flat=True)
 
@@ -168,48 +151,40 @@ def _either(a: Tensor, b: Tensor) -> Tensor:
 
 def _factors(a: Tensor, b: Tensor, lead: _Lead) -> Iterator[_Lead | Watch]:
     """`(ab)'' = a''b + 2a'b' + ab''`, of which only the middle term is left where both are 0."""
-    y, at, reach = lead
+    y, at = lead
     if not (a.derivative_order and b.derivative_order):
         x, factor = (a, b) if a.derivative_order else (b, a)
-        yield _Lead(x, at if is_literal(factor) and factor.data else at & ~is_zero(factor), reach)
+        yield _Lead(x, at if is_literal(factor) and factor.data else at & ~is_zero(factor))
         return
     both = at & is_zero(a) if a is b else at & is_zero(a) & is_zero(b)
     if alike := a.spec is b.spec:
-        yield from (Watch(_either(a, b), both), _Lead(a, both, _NEAR if reach is None else reach))
-    if reach is None:  # a product that is not 0 has been cancelled
-        cancelled = at & ~is_zero(y)
-        yield Watch(bare(y), cancelled if alike else cancelled | both, flat=True)
+        yield slope_watch(_either(a, b), both)
+    cancelled = at & ~is_zero(y)  # a product that is not 0
+    yield Watch(bare(y), cancelled if alike else cancelled | both, flat=True)
     for x, other in [] if a is b else [(a, b), (b, a)]:
-        if reach is None or may_be_flat(x):
-            yield _Lead(x, at & is_zero(x) & ~is_zero(other), reach)
+        yield _Lead(x, at & is_zero(x) & ~is_zero(other))
 
 
 def _terms(origin: Origin, lead: _Lead) -> Iterator[_Lead | Watch]:
     """As `_factors`, for a contraction: of two alike, or of squares and their weights."""
-    (a, b), params, (y, at, reach) = origin.operands, origin.params, lead
-    is_square = may_be_square(contract_op, (a, b), params)
-    if reach is not None and not is_square:
-        return
+    (a, b), params, (y, at) = origin.operands, origin.params, lead
     side = int(not is_product(a) and is_product(b))  # of the operand that must be 0 for all to stay so
     x, ones = origin.operands[side], [views.broadcasted(views.literal(1, z.dtype), z.shape) for z in (a, b)]
     pair = (a.spec, ones[1]) if side == 0 else (ones[0], b.spec)
     summed = ~is_zero(contract_op.transpose_rules[side](at.astype(y.dtype), *pair, **params))
     if is_product(x):
-        yield _Lead(x, summed, reach)
+        yield _Lead(x, summed)
         moved = [(~is_zero(z)).astype(y.dtype) if z is x else one for z, one in zip((a, b), ones)]
     elif a.spec is b.spec:
         yield Watch(_either(a, b), summed & is_zero(a) & is_zero(b))
         moved = [(~(is_zero(a) & is_zero(b))).astype(y.dtype), ones[1]]
     else:
-        yield Watch(bare(y), at, flat=True) if reach is None else Watch(a, summed & is_zero(a))
+        yield Watch(bare(y), at, flat=True)
         return
-    if reach is None:
-        yield Watch(bare(y), at & ~is_zero(contract_op(*moved, **params)), flat=True)
+    yield Watch(bare(y), at & ~is_zero(contract_op(*moved, **params)), flat=True)
 
 
 @kink.def_form
 def _kink(y: Tensor, x: Tensor, at: Tensor, *, flat: bool = False, unseen: bool = False) -> Tensor | None:
     """A root that was traced in `jit` or `vmap` learns here how its operand was made outside."""
-    if not (unseen and may_be_flat(x)):
-        return None
-    return watched(y, watches(x, at) if flat else visible_watches(x, at))
+    return watched(y, watches(x, at)) if unseen and may_be_flat(x) else None

@@ -1,5 +1,6 @@
 """The transforms that `pullback` exports."""
 
+import pullback.transforms.curvature  # noqa: F401 - it gives `probe` its rules
 from pullback.transforms.batching import vmap
 from pullback.transforms.branching import cond, switch
 from pullback.transforms.callbacks import pure_callback

@@ -14,6 +14,7 @@ from pullback.core.tensor import Tensor, Trace, Tracer
 from pullback.errors import DTypeError
 from pullback.ops.origins import as_argument
 from pullback.transforms import boundary
+from pullback.transforms.history import History
 from pullback.transforms.linear import Tangents, has_jvp, is_inexact, push, transpose
 from pullback.transforms.masks import present
 
@@ -54,6 +55,14 @@ class Postponed(Dual):
 
 
 class ForwardTrace(boundary.Transform):
+    def __init__(self) -> None:
+        super().__init__()
+        self._history = History()
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        self._history.clear()
+
     def wrap(self, primal: Tensor, tangent: Tensor | None) -> Tensor:
         return primal if tangent is None or not is_inexact(primal) else Dual(self, primal, tangent)
 
@@ -64,6 +73,11 @@ class ForwardTrace(boundary.Transform):
         return x.tangent if isinstance(x, Dual) and x._trace is self else None
 
     def process(self, op: AnyOp, operands: Sequence[Tensor], params: Params) -> Any:
+        result = self._pushed(op, operands, params)
+        self._history.add(self, op, operands, params, op.unpack(result))
+        return result
+
+    def _pushed(self, op: AnyOp, operands: Sequence[Tensor], params: Params) -> Any:
         self.check_open()
         primals = [self.primal(x) for x in operands]
         if op.postpones_jvp:

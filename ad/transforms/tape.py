@@ -22,6 +22,7 @@ from pullback.errors import DTypeError, ShapeError
 from pullback.ops import views
 from pullback.ops.transfer import place
 from pullback.transforms import boundary
+from pullback.transforms.history import History
 from pullback.transforms.linear import Tangents, fit_cotangent, is_inexact
 from pullback.transforms.pullbacks import (
     Cotangent,
@@ -201,10 +202,12 @@ class Tape(boundary.Transform):
         super().__init__()
         # The ops taped under staging. The operands keep alive what the key holds the ids of.
         self._staged: dict[Hashable, tuple[Any, Sequence[Tensor]]] = {}
+        self._history = History()
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
         self._staged.clear()
+        self._history.clear()
 
     def input(self, primal: Tensor) -> Taped:
         return Taped(self, primal, Node(None, None, ()))
@@ -234,7 +237,9 @@ class Tape(boundary.Transform):
             key += taped, x._trace, x.spec, x.engine
         plan = _plans.get(tuple(key)) if not op.compiled and self.simply_records() else None
         if plan is None:
-            return self._planning(op, operands, params, primals, parents, tuple(key))
+            taped = self._planning(op, operands, params, primals, parents, tuple(key))
+            self._history.add(self, op, operands, params, op.unpack(taped))
+            return taped
         apply, (live, save, pull) = plan
         result = apply(*primals)
         if not live[0]:
@@ -249,10 +254,11 @@ class Tape(boundary.Transform):
             primals = [x.primal if x._trace is self else x for x in operands]
             parents = [x.node for x in operands if x._trace is self]
             y = self._planning(op, operands, params, primals, parents, None)
+            self._history.add(self, op, operands, params, [y])
             self._staged[key] = y, operands
             return y
         y = found[0]
-        return Taped(self, y.primal, y.node) if y._trace is self else y
+        return y.with_form(None) if y._trace is self else y
 
     def _planning(
         self,

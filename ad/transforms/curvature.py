@@ -1,0 +1,238 @@
+"""Whether a zero under `abs` or a norm moves at second order, where its tangent is 0: `cos(x) - cos(y)` does.
+
+Neither derivative can tell alone. So the first replaces `probe` by `probed`, which holds the last ops that
+made the tensor, and never runs them. The second pushes two generic directions through those ops. Values then
+show what no pattern of ops can: that the diagonal of `h[:, None] - h` stays 0 however `h` moves.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import pullback.arrays as xp
+from pullback.core import dtypes as dt
+from pullback.core.primitive import AnyOp, Params, Primitive, Rule
+from pullback.core.program import Atom, Equation, Literal, Program, Var
+from pullback.core.spec import Spec
+from pullback.core.staging import is_literal
+from pullback.core.state import state
+from pullback.core.tensor import Tensor
+from pullback.errors import MissingRuleError
+from pullback.ops import core, kinks, scalar, views
+from pullback.ops.call import call
+from pullback.ops.higher_order import closed_program, per_program
+from pullback.ops.origins import has_unexplained_root
+from pullback.transforms.branching import choose
+from pullback.transforms.forward import Dual, jvp_flat
+from pullback.transforms.history import Result, Step, made
+from pullback.transforms.linear import is_inexact
+from pullback.transforms.masks import Mask, present
+from pullback.transforms.programs import batch_program
+from pullback.transforms.tape import Taped
+
+_MAX_STEPS = 64  # ops that are followed back
+_TURN = 0.5**0.5  # its multiples have no period
+
+_MARKS = kinks.kink, kinks.push, kinks.pull, kinks.probe  # they would warn of the generic directions
+
+
+class Recipe(NamedTuple):
+    """How a tensor follows from some others."""
+
+    program: Program
+    moving: Mask  # the inputs that the first derivative moves
+    unknown: Mask  # those that it computed, in ways that the program does not show
+
+
+probed = core.add(Primitive("kink_probed", dtypes=[dt.bool_]))  # (at, *inputs, recipe)
+probed.def_infer(lambda at, *inputs, recipe: at.with_dtype(kinks.LEVEL))
+probed.def_decomposition(lambda at, *inputs, recipe: at.astype(kinks.LEVEL))
+
+
+def _is_repeatable(op: AnyOp, params: Params) -> bool:
+    """Whether it is cheap and harmless to run again, in forward mode."""
+    if op is call:
+        return _has_repeatable_ops(params["program"])
+    return op is probed or op.is_mergeable(params)
+
+
+@per_program
+def _has_repeatable_ops(program: Program) -> bool:
+    return all(_is_repeatable(equation.op, equation.params) for equation in program.equations)
+
+
+def _nearest_steps(last: Result) -> dict[Step, Sequence[Result | Tensor]]:
+    """The steps that can be repeated, with their operands."""
+    steps: dict[Step, Sequence[Result | Tensor]] = {}
+    queue = deque([last.step])
+    while queue and len(steps) < _MAX_STEPS:
+        step = queue.popleft()
+        if step not in steps and step.operands is not None and _is_repeatable(step.op, step.params):
+            steps[step] = step.operands[:1] if step.op is kinks.kink else step.operands
+            queue.extend(x.step for x in steps[step] if isinstance(x, Result))
+    return steps
+
+
+def _recipe(last: Result, traced: Dual | Taped) -> tuple[Recipe, list[Tensor]]:
+    """The recipe of `traced`, and its inputs."""
+    steps = _nearest_steps(last)
+    atoms: dict[Hashable, Atom] = {}
+    inputs: dict[Var, Tensor] = {}
+    moving, unknown, equations = [], [], []
+
+    def atom(x: Result | Tensor) -> Atom:
+        key: Hashable
+        if isinstance(x, Result):
+            key, value, moves = x, x.step.values[x.position], True
+        elif is_literal(x):
+            return Literal(x.data, x.spec)
+        else:
+            key, value, moves = id(x), x, False
+            if isinstance(x, Dual | Taped) and x._trace is traced._trace:  # an argument, or a twin of one
+                key, value, moves = (
+                    x.node if isinstance(x, Taped) else (id(x.primal), id(x.tangent)),
+                    x.primal,
+                    True,
+                )
+        if key not in atoms:
+            atoms[key] = var = Var(value.spec)
+            inputs[var] = value
+            moving.append(moves)
+            unknown.append(isinstance(x, Result))
+        return atoms[key]
+
+    for step in sorted(steps, key=lambda step: step.number):
+        operands = tuple(map(atom, steps[step]))
+        if step.op is kinks.kink:
+            atoms[Result(step, 0)] = operands[0]
+        else:
+            results = tuple(Var(y.spec) for y in step.values)
+            atoms.update((Result(step, i), var) for i, var in enumerate(results))
+            equations.append(Equation(step.op, operands, results, step.params))
+    output = atom(last)
+    atom(traced.primal)  # never read, but the second derivative reaches it even if all else is unknown
+    recipe = Recipe(Program([*inputs], {}, equations, [output]), tuple(moving), tuple(unknown))
+    return recipe, [*inputs.values()]
+
+
+@kinks.probe.def_form
+def _first_derivative(x: Tensor, at: Tensor) -> Tensor | None:
+    if not isinstance(x, Dual | Taped) or x._trace.level < max(state.trace.level, at._trace.level):
+        return None  # it is still to be staged or batched
+    last = made(x, x._trace)
+    if not isinstance(last, Result) or kinks.is_nowhere(at):
+        return at.astype(kinks.LEVEL)
+    recipe, inputs = _recipe(last, x)
+    return probed(at, *inputs, recipe=recipe)
+
+
+def _is_linear(op: AnyOp, moving: Sequence[int]) -> bool:
+    groups = (range(arg, arg + 1) if isinstance(arg, int) else arg for arg in op.transpose_rules)
+    return any(all(i in group for i in moving) for group in groups)
+
+
+def _is_curved(x: Tensor) -> bool:
+    """Whether some op that made it is not linear."""
+    if not isinstance(x, Dual | Taped) or not isinstance(last := made(x, x._trace), Result):
+        return False
+    steps = _nearest_steps(last)
+    for step, operands in steps.items():
+        moving = [i for i, x_i in enumerate(operands) if isinstance(x_i, Result) or x_i._trace is x._trace]
+        if not _is_linear(step.op, moving) or any(
+            isinstance(y, Result) and y.step not in steps for y in operands
+        ):
+            return True
+    return not steps
+
+
+def _call(otherwise: Rule | None, *operands: Tensor, program: Program) -> Sequence[Tensor] | None:
+    """A root near the inputs of a program sees how they were made, if the program is run op by op."""
+    if has_unexplained_root(program) and any(map(_is_curved, operands)):
+        return tuple(program.evaluate(*operands))
+    return otherwise and otherwise(*operands, program=program)
+
+
+call.def_form(functools.partial(_call, call.form_rule))
+
+
+@probed.def_batch
+def _batch(batched: Mask, at: Tensor, *inputs: Tensor, recipe: Recipe) -> Tensor:
+    size = next(len(x) for x, b in zip((at, *inputs), batched) if b)
+    program = batch_program(recipe.program, tuple(batched[1:]), size, (True,))[0]
+    everywhere = at if batched[0] else views.broadcast(at, shape=(size, *at.shape))
+    return probed(everywhere, *inputs, recipe=recipe._replace(program=program))
+
+
+def _generic(spec: Spec, seed: int) -> Tensor:
+    """A direction that no program is likely to cancel."""
+    count = views.reshaped(views.iota(size=spec.size), spec.shape).astype(dt.float64)
+    angle = _TURN * (count + (seed + 1) * (1 + _TURN)) ** 2
+    return (2 + (xp.exp(1j * angle) if dt.is_complex(spec.dtype) else xp.cos(angle))).astype(spec.dtype)
+
+
+def _quietly(equation: Equation, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    op, params = equation.op, equation.params
+    if op is call:
+        return params["program"].evaluate(*operands, apply=_quietly)  # type: ignore[no-any-return]
+    run = op.decomposition if op in _MARKS or op is probed else op.dispatch
+    assert run
+    return op.unpack(run(*operands, **params))
+
+
+@per_program
+def _bends(program: Program, first: Mask, second: Mask, unknown: Mask) -> Program | None:
+    """From its inputs to where the output has a second derivative in the `first` and `second` of them.
+
+    None if it has none anywhere. The `unknown` inputs may have one themselves.
+    """
+    count, specs = len(first), program.input_specs
+    evaluate = functools.partial(program.evaluate, apply=_quietly)
+
+    def directions(number: int, mask: Mask) -> list[Tensor | None]:
+        wanted = (moves and is_inexact(spec) for moves, spec in zip(mask, specs))
+        return [_generic(specs[i], 3 * i + number) if w else None for i, w in enumerate(wanted)]
+
+    def slope(*values: Tensor) -> list[Tensor]:
+        own = iter(values[count:])
+        along = [next(own) if u else t for u, t in zip(unknown, directions(0, first))]
+        return [t for t in jvp_flat(evaluate, values[:count], along)[1] if t is not None]
+
+    def bent(*inputs: Tensor) -> list[Tensor]:
+        slopes, bends = ([t for t in directions(number, unknown) if t is not None] for number in (0, 1))
+        along = directions(2, tuple(map(max, second, unknown)))
+        return [t != 0 for t in jvp_flat(slope, [*inputs, *slopes], [*along, *bends])[1] if t is not None]
+
+    def anywhere(*_: Tensor) -> list[Tensor]:
+        return [views.literal(True, dt.bool_)]
+
+    try:
+        found = closed_program(bent, specs)
+    except MissingRuleError:
+        return closed_program(anywhere, specs)
+    return found if found.outputs else None
+
+
+def _second_derivative(active: Sequence[bool], at: Tensor, *inputs: Tensor, recipe: Recipe) -> Tensor:
+    bends = _bends(recipe.program, recipe.moving, tuple(active[1:]), recipe.unknown)
+    levels = at.astype(kinks.LEVEL)
+    if bends is None:
+        return levels
+    values = [scalar.stop_gradient(x) if is_inexact(x) else x for x in inputs]
+
+    def raised() -> list[Tensor]:
+        return [levels + (at & bends.evaluate(*values)[0]).astype(kinks.LEVEL)]
+
+    return choose(at.any(), lambda: [levels], raised)[0]
+
+
+@probed.def_joint_jvp
+def _jvp(tangents: Sequence[Tensor | None], *operands: Tensor, recipe: Recipe) -> tuple[Tensor, None]:
+    return _second_derivative(present(tangents), *operands, recipe=recipe), None
+
+
+@probed.def_vjp
+def _vjp(active: Mask, *operands: Tensor, recipe: Recipe) -> tuple[Tensor, Any]:
+    return _second_derivative(active, *operands, recipe=recipe), lambda _: [None] * len(operands)

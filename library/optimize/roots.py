@@ -16,7 +16,8 @@ Map = Callable[[Tensor], Tensor]
 _FIRST_RADIUS = 100  # times the size of the start
 _DIRECTIONS = 100  # that GMRES keeps
 _FORCING = 1e-4  # the factor by which GMRES is asked to shrink the residual
-_ROUNDINGS = 100  # of the first residual, below which one that no longer shrinks counts as zero
+_ROUNDINGS = 100  # of the first residual, below which one that no longer shrinks may count as zero
+_UNFIT = 100  # by which the weights of two equations may drift apart, before they are renewed
 
 
 class RootResult(NamedTuple):
@@ -54,6 +55,10 @@ def _norm(x: Tensor) -> Tensor:
     return pb.linalg.vector_norm(x)
 
 
+def _eps(x: Tensor) -> float:
+    return float(pb.finfo(x.dtype).eps)
+
+
 def _finite(x: Tensor) -> Tensor:
     return pb.where(pb.isfinite(x), x, 0)
 
@@ -66,7 +71,7 @@ def _dogleg(f: Map, s: _State) -> _Proposal:
     jacobian, size = jacobian / scales, _norm(s.residual)
     residual, radius = s.residual / size, s.radius / size
     lu, pivots = pb.linalg.lu_factor(jacobian)
-    lu = pb.where(pb.eye(len(lu), dtype=pb.bool) & (lu == 0), pb.finfo(lu.dtype).eps, lu)
+    lu = pb.where(pb.eye(len(lu), dtype=pb.bool) & (lu == 0), _eps(lu), lu)
     newton = -pb.linalg.lu_solve((lu, pivots), residual)
     downhill = -residual @ jacobian
     corner = _finite(downhill * (_norm(downhill) / _norm(jacobian @ downhill)) ** 2)
@@ -96,41 +101,85 @@ def _krylov(f: Map, s: _State) -> _Proposal:
     )
 
 
-def _solve(f: Map, x0: Tensor, dense: bool, tol: float, max_steps: int) -> tuple[Tensor, _State]:
-    eps, units = float(pb.finfo(x0.dtype).eps), pb.ones_like(x0)
-    weights = units
-    if dense:  # each equation and each unknown gets a unit from the first Jacobian
-        jacobian = _finite(pb.jacfwd(f)(x0))
-        sizes = pb.linalg.vector_norm(jacobian * pb.where(x0 == 0, 1, x0), axis=1)
-        weights = 1 / pb.where(sizes > 0, sizes, pb.where(f(x0) == 0, 1, abs(f(x0))))
-        units = pb.linalg.vector_norm(weights[:, None] * jacobian, axis=0)
+def _sizes(x: Tensor, x0: Tensor) -> Tensor:
+    """What each unknown is measured against. One that tends to zero keeps a part of its start."""
+    return pb.maximum(abs(x), _eps(x) ** 0.25 * pb.where(x0 == 0, 1, abs(x0)))
 
-    def weighted(x: Tensor) -> Tensor:
-        return weights * f(x)
 
-    def advance(s: _State) -> _State:
-        step, predicted, newton, units = (_dogleg if dense else _krylov)(weighted, s)
-        scales, size = pb.where(units > 0, units, 1), _norm(s.residual)
-        reach, length = pb.maximum(_norm(scales * s.x), eps * _norm(scales * x0)), _norm(scales * step)
-        close = _norm(scales * newton) <= tol * reach
-        x = s.x + pb.where(close, newton, step)
+def _scaling(f: Map, x: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """A weight for each equation, and a unit for each unknown, from the Jacobian."""
+    jacobian = _finite(pb.jacfwd(f)(x))
+    terms = pb.linalg.vector_norm(jacobian * sizes, axis=1)
+    weights = 1 / pb.where(terms > 0, terms, pb.where(f(x) == 0, 1, abs(f(x))))
+    return weights, pb.linalg.vector_norm(weights[:, None] * jacobian, axis=0)
+
+
+def _is_flat_zero(f: Map, x: Tensor, x0: Tensor) -> Tensor:
+    """Whether a slight move changes each equation by more than is left of it, unlike at a mere minimum."""
+    eps, start = _eps(x), pb.where(x0 == 0, 1, abs(x0))
+    move = eps**0.25 * pb.maximum(abs(x), pb.minimum(start, 1)) + _ROUNDINGS * eps * start
+    uneven = 1 + pb.sin(pb.arange(x.size, dtype=x.dtype)) / 2  # so that differences of unknowns move too
+    return pb.all(abs(f(x)) <= abs(f(x + move * uneven) - f(x)))
+
+
+class _Search(NamedTuple):
+    f: Map
+    dense: bool
+    tol: float
+    max_steps: int
+
+    def descend(self, x0: Tensor, x: Tensor, steps: Tensor, weights: Tensor, units: Tensor) -> _State:
+        """Step from `x`, with the equations in fixed `weights`."""
+        eps = _eps(x)
+
+        def weighted(x: Tensor) -> Tensor:
+            return weights * self.f(x)
+
+        def advance(s: _State) -> _State:
+            step, predicted, newton, units = (_dogleg if self.dense else _krylov)(weighted, s)
+            scales, size = pb.where(units > 0, units, 1), _norm(s.residual)
+            reach, length = pb.maximum(_norm(scales * s.x), eps * _norm(scales * x0)), _norm(scales * step)
+            close = _norm(scales * newton) <= self.tol * reach
+            x = s.x + pb.where(close, newton, step)
+            residual = weighted(x)
+            gain = (size - _norm(residual)) / (size - predicted)
+            taken = (_norm(residual) < size) | (close & (_norm(residual) < math.inf))
+            wider = pb.where(gain > 0.5, pb.maximum(s.radius, 2 * length), s.radius)
+            radius = pb.where(taken & (gain > 0.1), wider, length / 4)
+            x, residual = pb.where(taken, x, s.x), pb.where(taken, residual, s.residual)
+            stalled = ~(radius > eps * pb.maximum(reach, eps * size))
+            return _State(s.steps + 1, x, residual, units, radius, close | (_norm(residual) == 0), stalled)
+
         residual = weighted(x)
-        gain = (size - _norm(residual)) / (size - predicted)
-        taken = (_norm(residual) < size) | (close & (_norm(residual) < math.inf))
-        radius = pb.where(
-            taken & (gain > 0.1), pb.where(gain > 0.5, pb.maximum(s.radius, 2 * length), s.radius), length / 4
+        size, reach = _norm(residual), _norm(units * x)
+        radius = _FIRST_RADIUS * pb.maximum(reach, size) if self.dense else pb.full_like(reach, math.inf)
+        start = _State(steps, x, residual, units, radius, size == 0, ~(size < math.inf))
+        end: _State = pb.while_loop(
+            lambda s: ~(s.converged | s.stalled) & (s.steps < self.max_steps), advance, start
         )
-        x, residual = pb.where(taken, x, s.x), pb.where(taken, residual, s.residual)
-        stalled = ~(radius > eps * pb.maximum(reach, eps * size))
-        negligible = _norm(residual) <= pb.where(stalled, _ROUNDINGS * eps * first, 0).astype(size.dtype)
-        return _State(s.steps + 1, x, residual, units, radius, close | negligible, stalled)
+        return end
 
-    residual = weighted(x0)
-    first, reach = _norm(residual), _norm(units * x0)
-    radius = _FIRST_RADIUS * pb.maximum(reach, first) if dense else pb.full_like(reach, math.inf)
-    start = _State(pb.asarray(0), x0, residual, units, radius, first == 0, ~(first < math.inf))
-    end: _State = pb.while_loop(lambda s: ~(s.converged | s.stalled) & (s.steps < max_steps), advance, start)
-    return end.x, end._replace(residual=f(end.x))
+    def solve(self, x0: Tensor) -> tuple[Tensor, _State]:
+        """Weights from a far start hide some equations, so a dense search goes on until they fit its end."""
+        f, steps, ones, no = self.f, pb.asarray(0), pb.ones_like(x0), pb.asarray(False)
+
+        def descend(carry: tuple[_State, Tensor, Tensor, Tensor]) -> tuple[_State, Tensor, Tensor, Tensor]:
+            last, weights, units, _ = carry
+            end = self.descend(x0, last.x, last.steps, weights, units)
+            fitting, units = _scaling(f, end.x, _sizes(end.x, x0))
+            unfit = pb.max(fitting / weights) > _UNFIT * pb.min(fitting / weights)
+            return end, fitting, units, unfit & (end.steps > last.steps)
+
+        if self.dense:
+            weights, units = _scaling(f, x0, pb.where(x0 == 0, 1, x0))
+            start = _State(steps, x0, x0, units, _norm(x0), no, no)
+            end = pb.while_loop(lambda carry: carry[-1], descend, (start, weights, units, ~no))[0]
+        else:
+            weights, end = ones, self.descend(x0, x0, steps, ones, ones)
+        residual = f(end.x)
+        small = _norm(weights * residual) <= _ROUNDINGS * _eps(x0) * _norm(weights * f(x0))
+        negligible = small & _is_flat_zero(f, end.x, x0)
+        return end.x, end._replace(residual=residual, converged=end.converged | negligible)
 
 
 def root(
@@ -190,10 +239,10 @@ def root(
                 return pb.linalg.solve(_finite(pb.jacfwd(g)(pb.zeros_like(start))), y)
             return gmres(g, y, rtol=eps**0.75, restart=_DIRECTIONS)[0]  # type: ignore[no-any-return]
 
-        eps = float(pb.finfo(start.dtype).eps)
+        eps = _eps(start)
         precision = math.sqrt(eps) if tol is None else max(tol, 4 * eps)
         x, end = pb.custom_root(
-            f, start, lambda g, x: _solve(g, x, dense, precision, max_steps), tangent_solve, True
+            f, start, lambda g, x: _Search(g, dense, precision, max_steps).solve(x), tangent_solve, True
         )
         size, failed, where = (
             _norm(end.residual),

@@ -51,3 +51,27 @@ def test_no_root_is_an_error(device):
         float(root(lambda x: pb.exp(x), pb.asarray(3.0)).x)
     with pytest.raises(pb.ShapeError, match="an equation for each of 2"):
         root(pb.sum, pb.ones(2))
+
+
+@pytest.mark.parametrize("method", ["hybr", "krylov"])
+def test_a_far_start_does_not_make_a_minimum_pass_for_a_root(method, device):
+    with pytest.raises(pb.ConvergenceError, match="stalled"):
+        float(root(pb.cosh, pb.asarray(35.0), method=method).x)
+
+
+def test_each_unknown_is_right_in_its_own_unit(device):
+    solve = pb.jit(lambda a: root(lambda x: [x[0] - a[0], x[1] ** 3 - a[1] ** 3], pb.ones(2)).x / a)
+    for a in ([1e9, 1e-3], [1e12, 2], [1, 1e-9]):
+        assert_close(solve(pb.asarray(a, float)), np.ones(2), 1e-6)
+
+
+def test_a_singular_root_at_zero_that_outlasts_the_steps():
+    def powell(x):
+        return [
+            x[0] + 10 * x[1],
+            5**0.5 * (x[2] - x[3]),
+            (x[1] - 2 * x[2]) ** 2,
+            10**0.5 * (x[0] - x[3]) ** 2,
+        ]
+
+    assert abs(root(powell, [3.0, -1, 0, 1]).x).max() < 1e-12

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,8 +68,8 @@ class _Trials:
 def minimize(
     fun: Callable[..., Any],
     x0: Any,
-    args: Sequence[Any] = (),
-    method: str = "L-BFGS-B",
+    args: Any = (),
+    method: str | None = "L-BFGS-B",
     *,
     jit: bool = False,
     progress: bool = False,
@@ -94,6 +94,8 @@ def minimize(
     """
     import scipy.optimize
 
+    args = args if isinstance(args, tuple | list) else (args,)
+    method = method or ("SLSQP" if settings.get("constraints") else "L-BFGS-B")
     with following(tree.leaves((x0, args, state))):
         x0 = pb.stop_gradient(tree.map(pb.asarray, x0))
     dtypes = [x.dtype for x in tree.leaves(x0)]

@@ -81,3 +81,8 @@ def test_a_failure_at_the_start_or_at_the_end_is_not_hidden():
     with pytest.raises(pb.LinAlgError):
         pb.optimize.minimize(by_cholesky, -np.ones(2))
     assert not pb.optimize.minimize(lambda x: pb.where(x > 1, x, np.nan), 3.0).success
+
+
+def test_a_lone_argument_and_no_method_are_as_in_scipy():
+    result = pb.optimize.minimize(distance, np.zeros(2), np.array([2.0, 3.0]), None)
+    assert_close(result.x, np.array([2.0, 3.0]), 1e-6)

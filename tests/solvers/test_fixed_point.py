@@ -152,3 +152,12 @@ def test_reverse_mode_needs_no_forward_rule():
     clipped = pb.custom_vjp(lambda x: x)
     clipped.defvjp(lambda x: (x, None), lambda _, g: (pb.clip(g, -100, 100),))
     assert_close(pb.grad(lambda p: pb.fixed_point(lambda p, x: clipped(x) / 2 + p, p, 0.0))(1.0), 2.0, 1e-11)
+
+
+def test_a_large_start_does_not_excuse_what_solve_returns():
+    def halving(shift, found):
+        return pb.fixed_point(lambda a, x: x / 2 + a, shift, 1.0, solve=lambda *_: found)
+
+    assert halving(0.0, 1e-8) == 1e-8
+    with pytest.raises(pb.ConvergenceError, match="no fixed point"):
+        halving(1e-6, 1e-4)

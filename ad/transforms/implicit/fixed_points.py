@@ -185,9 +185,9 @@ def fixed_point(
             xs = xp.stop_gradient(leaves("solve", found))
             ys = step(xs)
             residual = largest(y - x for y, x in zip(ys, xs))
-            close = (
-                agree(xs, ys) if converged else residual <= max(_FAR, options.tol) * largest([*xs, *start])
-            )
+            # A solution at zero has no size but that of the start.
+            bound = max(_FAR, options.tol) * largest(xs) + max(default**0.5, options.tol) * largest(start)
+            close = agree(xs, ys) if converged else residual <= bound
         else:
             end = (
                 iterate_until(step, start, agree, max_iter)

@@ -44,6 +44,8 @@ _logarithm = rule_op("upper_logm", 2, dtypes=COMPLEX)
 # rule shrinks by 190 with each node, and so is below rounding.
 _NEAR_ONE, _NODES = 0.25, 8
 _NULL_ROOT = 32  # times the root of the precision: the root of an eigenvalue that is only rounding
+_SHARED = 8  # roundings of a matrix's entries, within which its eigenvalue is that of another
+_DEFECTIVE = "is defective at or near a zero or negative eigenvalue"
 
 
 class _Schur(NamedTuple):
@@ -71,6 +73,10 @@ class _Schur(NamedTuple):
         null, on_cut = abs(w) <= noise, (w.real < 0) & (abs(w.imag) <= noise)
         moved = pb.where(null, abs(w) + noise * (eps(w) / resolution(w)), pb.where(on_cut, w.real, w))
         return pb.where(offsets(a) == 0, self.t - row(w) + row(moved), self.t), null
+
+    def reach(self, a: Tensor) -> Tensor:
+        """The size of the entries of `a` that make up each eigenvalue."""
+        return paired(abs(self.z), abs(a.detach()) @ abs(self.z))
 
     def restored(self, name: str, x: Tensor, like: Tensor) -> Tensor:
         """`z x z^H`, which must be real if `like` is."""
@@ -181,14 +187,18 @@ def eig_by_schur(a: Tensor, vectors: bool) -> tuple[Tensor, ...]:
     return *results, info | ~finite | ~pb.all(pb.isfinite(a), axis=(-2, -1))
 
 
+def _has_no_root(form: _Schur, t: Tensor, root: Tensor) -> Tensor:
+    """Whether `root` is far from squaring to `t`. In this basis its terms may cancel by luck."""
+    root, t = (form.z @ x.detach() @ form.z.mH for x in (root, t))
+    return ~(largest(root @ root - t, (-2, -1)) <= math.sqrt(eps(t)) * largest(t, (-2, -1)))[..., 0, 0]
+
+
 def principal_root(a: Tensor, name: str = "sqrtm") -> Tensor:
     """The square root whose eigenvalues have real parts that are not negative."""
     form = _Schur.of(name, a)
     t, _ = form.principal(a)
     root = _root(t)
-    miss = largest(root.detach() @ root.detach() - t.detach(), (-2, -1))
-    failed = ~(miss <= math.sqrt(eps(t)) * largest(t, (-2, -1)))[..., 0, 0]
-    root = checked(root, failed, name, "is defective at or near a zero eigenvalue, and has no accurate root")
+    root = checked(root, _has_no_root(form, t, root), name, f"{_DEFECTIVE}, and has no accurate root")
     return form.restored(name, root, a) * pb.sqrt(form.unit)
 
 
@@ -197,6 +207,8 @@ def principal_logarithm(a: Tensor) -> Tensor:
     form = _Schur.of("logm", a)
     t, null = form.principal(a)
     t = checked(t, pb.any(null, axis=-1), "logm", "is singular, and has no logarithm")
+    failed = pb.any(diagonal_of(t).real < 0, axis=-1) & _has_no_root(form, t, _root(t.detach()))
+    t = checked(t, failed, "logm", f"{_DEFECTIVE}, and has no accurate logarithm")
     return form.restored("logm", _logarithm(t), a) + pb.log(form.unit) * identity(a)
 
 
@@ -214,7 +226,8 @@ def solve_sylvester(a: ArrayLike, b: ArrayLike, q: ArrayLike) -> Tensor:
     batch = broadcast_shapes(name, *(x.shape[:-2] for x in operands))
     t, s, c = (pb.broadcast_to(x, batch + x.shape[-2:]) for x in operands)
     mine, theirs = column(diagonal_of(t.detach())), row(diagonal_of(s.detach()))
-    singular = pb.any(abs(mine + theirs) <= 4 * eps(t) * abs(mine), axis=(-2, -1))
+    noise = (column(left.reach(a)) + row(right.reach(b))) / unit
+    singular = pb.any(abs(mine + theirs) <= _SHARED * eps(t) * noise, axis=(-2, -1))
     x = checked(
         _sylvester(t, s, c, of_root=False),
         singular,

@@ -241,3 +241,21 @@ def test_a_long_product_of_pivots_stays_in_range(device):
     pivots = np.repeat([[1.4, 0.5], [0.7, 0.7], [1.42, 1.42]], [2200, 1068], axis=1)
     got = Product.factors(pb.asarray(pivots)).total().value(pb.ones(1))
     assert got[:, 0].tolist() == pytest.approx([np.exp(np.log(pivots[0]).sum()), 0, np.inf])
+
+
+@pytest.mark.parametrize("name", GENERAL)
+def test_a_defect_on_the_branch_cut_is_an_error(name, device):
+    """Rounding splits the eigenvalue across the cut, and the result would have entries of 1e7."""
+    a = np.array([[-1, 1], [-1e-16, -1]])
+    with pytest.raises(pb.LinAlgError, match="defective"):
+        to_numpy(GENERAL[name](pb.asarray(ROTATION @ a @ ROTATION.T)))
+    assert_close(GENERAL[name](pb.asarray(np.triu(a) + 0j)), getattr(scipy.linalg, name)(np.triu(a) + 0j))
+
+
+def test_solve_sylvester_sees_an_eigenvalue_that_is_shared_within_rounding(device):
+    rng = np.random.default_rng(0)
+    a, b = (pb.asarray(x - x.mean(0)) for x in (rng.standard_normal((4, 4)), rng.standard_normal((3, 3))))
+    with pytest.raises(pb.LinAlgError, match="shares an eigenvalue"):
+        to_numpy(la.solve_sylvester(a, b, pb.ones((4, 3))))
+    graded = pb.asarray(np.diag([1, 1e-30]))
+    assert_close(la.solve_sylvester(graded, graded, 2 * graded), np.eye(2))

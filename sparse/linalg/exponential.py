@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pullback as pb
@@ -97,6 +98,25 @@ def _evolved(apply: Map, centre: Tensor, radius: Tensor, x: Tensor, t: Tensor) -
     return guard_iteration(end.x, faults, end.steps, reach)  # type: ignore[no-any-return]
 
 
+def _sampled(evolve: Callable[[Tensor, Tensor], Tensor], x: Tensor, times: Tensor) -> Tensor:
+    """The states at `times`, which lie on a line. Undoing a decay would magnify rounding, so go outwards."""
+    place, nearest = pb.arange(len(times)), pb.argmin(abs(times))
+    order = pb.where(place < len(times) - nearest, nearest + place, len(times) - 1 - place)
+    ends = times[order]
+    starts = pb.concat([pb.zeros_like(ends[:1]), ends[:-1]])
+    anew = (starts.conj() * (ends - starts)).real < 0
+    intervals = (ends - pb.where(anew, 0, starts)).astype(
+        x.dtype if is_complex(ends.dtype) else real_of(x.dtype)
+    )
+
+    def advance(last: Tensor, leg: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        state = evolve(pb.where(leg[0], x, last), leg[1])
+        return state, state
+
+    states: Tensor = pb.scan(pb.checkpoint(advance), x, (anew, intervals))[1]
+    return states[pb.argsort(order)]
+
+
 @family.composite(INEXACT)
 def expm_multiply(
     A: Any,
@@ -136,11 +156,8 @@ def expm_multiply(
             states = pb.zeros((len(times), *x.shape), dtype=x.dtype)
         else:
             centre, radius = _centre_and_radius(lambda v: pb.stop_gradient(apply(v)), x)
-            intervals = pb.diff(times, prepend=0).astype(
-                x.dtype if is_complex(times.dtype) else real_of(x.dtype)
-            )
             evolve = functools.partial(_evolved, apply, centre, radius)
             if not sampled:
-                return space.unpack(evolve(x, intervals[0]))
-            states = pb.scan(pb.checkpoint(lambda x, t: (evolve(x, t),) * 2), x, intervals)[1]
+                return space.unpack(evolve(x, pb.ones((), real_of(x.dtype))))
+            states = _sampled(evolve, x, times)
         return pb.vmap(space.unpack)(states) if sampled else space.unpack(states[0])

@@ -16,6 +16,7 @@ from pullback.sparse.linalg.vectors import eps, length, noise, unit_of
 
 _ROUNDINGS = 4  # of the terms of a product, below which no residual can be brought
 _MEANINGLESS = 0.05  # a relative residual above which rounding is no excuse: the operator is singular
+_COARSE = 1 / 3  # the power of the precision, above which that excuse comes with a warning
 
 
 class Method(NamedTuple):
@@ -142,4 +143,7 @@ def solve(
         (failed, f"{name} did not converge {where}; {advice}"),
     ]
     x = guard_iteration(end.x * unit, faults, end.steps, end.size / size)
+    coarse = ~failed & (end.size > pb.maximum(target, eps(b) ** _COARSE * size))
+    message = f"{name} stopped {where}, all that rounding allows: the operator is singular or ill-conditioned"
+    x = guard_iteration(x, [(coarse, message)], end.steps, end.size / size, RuntimeWarning)
     return Solution(x, pb.where(failed, pb.maximum(end.steps, 1), 0))

@@ -165,6 +165,19 @@ def _passed_on(f: Callable[..., Any], matrix: Tensor) -> Any:
     return [x + poison for x in f(finite(matrix))]
 
 
+def _clear_of(name: str, sigma: Any, values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The pairs. They warn if one is so near `sigma` that its rounding, in the inverse, drowns another."""
+    if sigma is None:
+        return values, rows
+    distances = abs(pb.stop_gradient(values - sigma))
+    drowned = pb.min(distances) < eps(values) ** 0.5 * pb.max(distances)
+    message = (
+        f"{name}: sigma is so near an eigenvalue that the other pairs lose digits; move it away a little"
+    )
+    failure = Failure(RuntimeWarning, message)
+    return guard(values, drowned, failure), guard(rows, drowned, failure)
+
+
 def _hermitian_pairs(request: _Request, pencil: _Pencil, sigma: Any) -> tuple[Tensor, Tensor]:
     search = request.search(_OF_HERMITIAN, pencil.like.size, hermitian=pencil.m is None)
     basis, block = invariant_subspace(
@@ -217,7 +230,7 @@ def eigsh(
         values, rows = map(pb.concat, zip(*(_hermitian_pairs(r, pencil, sigma) for r in requests)))
         if sigma is not None:
             order = pb.argsort(values)
-            values, rows = values[order], rows[order]
+            values, rows = _clear_of("eigsh", sigma, values[order], rows[order])
         return (values, pencil.columns(rows * _phases(rows))) if return_eigenvectors else values
 
 
@@ -250,10 +263,8 @@ def eigs(
         values, rotation = _passed_on(pb.linalg.eig, block)
         order = search.best_first(values)
         values = values[order] if sigma is None else (1 / values[order] + sigma).astype(values.dtype)
-        if not return_eigenvectors:
-            return values
-        rows = rotation[:, order].T @ basis
-        return values, pencil.columns(rows * _phases(rows))
+        values, rows = _clear_of("eigs", sigma, values, rotation[:, order].T @ basis)
+        return (values, pencil.columns(rows * _phases(rows))) if return_eigenvectors else values
 
 
 @family.composite(INEXACT)

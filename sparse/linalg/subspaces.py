@@ -228,7 +228,8 @@ def invariant_subspace(
         (~found.settled, f"{name} did not converge {where}; raise maxiter, ncv or tol, or pass sigma"),
         (
             wrong,
-            f"{name} ended {where}; the operator must be linear, and must have k independent eigenvectors",
+            f"{name} ended {where}; the operator must be linear and have k independent eigenvectors, and "
+            "any sigma must be clear of the eigenvalues",
         ),
     ]
     if search.hermitian:

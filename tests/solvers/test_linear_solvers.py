@@ -7,7 +7,16 @@ import scipy.sparse.linalg
 
 import pullback as pb
 from pullback import sparse
-from pullback.sparse.linalg import LinearOperator, aslinearoperator, bicgstab, cg, gmres, minres, spsolve
+from pullback.sparse.linalg import (
+    LinearOperator,
+    aslinearoperator,
+    bicgstab,
+    cg,
+    expm_multiply,
+    gmres,
+    minres,
+    spsolve,
+)
 from pullback.testing import Case, assert_close, check_grads, normal
 
 RNG = np.random.default_rng(0)
@@ -207,3 +216,19 @@ def test_a_callback_sees_scipys_iterates_and_none_of_a_derivative():
     assert_close(ours, theirs, 1e-10)
     gmres(matrix, b, callback=residuals.append)
     assert residuals == sorted(residuals, reverse=True) and residuals[-1] < 1e-5 < residuals[-2]
+
+
+def test_a_singular_system_does_not_pass_quietly_for_its_rounding(device):
+    differences = np.diff(np.eye(100), axis=0)
+    b = np.random.default_rng(0).standard_normal(100)
+    with pytest.warns(RuntimeWarning, match="cg stopped .* singular"):
+        float(cg(pb.asarray(differences.T @ differences), pb.asarray(b - b.mean() + 1e-3))[0][0])
+
+
+@pytest.mark.parametrize(("start", "stop"), [(1.0, 0.0), (-0.5, 1.0)])
+def test_expm_multiply_never_runs_a_decay_backwards(start, stop, device):
+    rates, b = np.array([-100.0, -1.0]), np.array([1.0, 2.0])
+    turn, times = np.array([[0.6, -0.8], [0.8, 0.6]]), np.linspace(start, stop, 4)
+    found = expm_multiply(pb.asarray(turn * rates @ turn.T), pb.asarray(b), start, stop, 4)
+    for t, state in zip(times, found):
+        assert_close(state, turn * np.exp(t * rates) @ turn.T @ b, 1e-11)

@@ -232,3 +232,10 @@ def test_an_operator_that_closes_over_its_matrix_tells_the_device():
 def test_a_lone_value_does_not_hide_a_larger_one_at_the_crowded_end(solver, size):
     spectrum = np.concatenate([[10], np.linspace(-10.001, 0, size)])
     assert_close(solver(sparse.diags_array(spectrum), 1, return_eigenvectors=False), spectrum[1:2], 1e-12)
+
+
+@pytest.mark.parametrize("solver", [eigsh, eigs])
+def test_a_shift_on_an_eigenvalue_warns(solver, device):
+    differences = np.diff(np.eye(30), axis=0)
+    with pytest.warns(RuntimeWarning, match="sigma is so near"):
+        solver(pb.asarray(differences.T @ differences), 3, sigma=-1e-13, return_eigenvectors=False).tolist()

@@ -17,6 +17,7 @@ from pullback import Tensor
 from pullback.extend import guard_iteration, merge, partition
 from pullback.integrate.jumps import Crossing, Motion, Passage, assess, crossed, find_jump
 from pullback.integrate.methods import METHODS, Field
+from pullback.integrate.pulses import find_pulses
 from pullback.integrate.switches import Switches, switches
 
 Tensors = Sequence[Tensor]
@@ -160,6 +161,8 @@ class _Integrator:
         self.fixed, self.fixed_field = self.unpacked(self.fixed_operands)
         self.direction = pb.where(self.fixed.t1 < self.fixed.t0, -1.0, 1.0)
         self.span = abs(self.fixed.t1 - self.fixed.t0)
+        self.end = self.fixed.t_eval[-1] if self.fixed.t_eval.size else self.fixed.t1
+        self.pulses = find_pulses(program, self.fixed_operands[OWN:], self.fixed.t0, self.end)
         self.switching = self.staged_switches(changes.again) if changes else None
         self.time_responds = bool(self.switching or (changes and any(changes.active[1:3])))
 
@@ -255,6 +258,8 @@ class _Integrator:
 
     def attempt(self, s: _State) -> _State:
         fixed, (t, y) = self.fixed, pb.stop_gradient(s.point[:2])
+        if self.pulses:
+            s = s._replace(size=pb.minimum(s.size, self.pulses.longest_step(t, self.direction)))
         last, length = s.size >= abs(fixed.t1 - t), pb.minimum(s.size, abs(fixed.t1 - t))
         if s.passage:
             last, length = last & ~s.passage.stands, pb.where(s.passage.stands, 0, length)
@@ -316,7 +321,7 @@ class _Integrator:
         else:
             end = self.advanced(self.start(), p.t1)
             results = end.point.y[None], end.responses and end.responses.y[None]
-        failed, collapsed = self.short_of(end, p.t_eval[-1] if p.t_eval.size else p.t1), self.collapsed(end)
+        failed, collapsed = self.short_of(end, self.end), self.collapsed(end)
         name = "the derivative of solve_ivp" if self.changes else "solve_ivp"
         where, looser = "at t = {residual}, after {steps} steps", "loosen rtol and atol"
         stiff = "" if self.method.implicit else ", or if the problem is stiff use method='Radau'"

@@ -14,14 +14,15 @@ from pullback.cpu.mode import compile_mode
 from pullback.cpu.tiers import executable
 from pullback.ops import cumulative, gather, order, reduce, scalar
 from pullback.ops.contract import contract_op
+from pullback.ops.running import running_extreme
 
 LARGE = 1 << 15  # elements, below which the call costs about as much as they do
 _HOT = 1 << 24  # elements, on which NumPy loses about the time that compiling takes
-_SORTING = 8  # times as much is lost on each element of an `argsort`
+_SERIAL_LOSS = 8  # times as much is lost on an element that waits for the one before
 _NARROW = 32  # elements of the last axis, which are too few for one of NumPy's inner loops
 _ROUNDS_ONCE = {scalar.add, scalar.subtract, scalar.multiply, scalar.divide}
-_IN_ORDER = {cumulative.cumulative_sum, cumulative.cumulative_prod, order.argsort}
-_IN_ORDER |= {gather.gather, gather.scatter_set, gather.scatter_max, gather.scatter_min}
+_SERIAL = {cumulative.cumulative_sum, cumulative.cumulative_prod, running_extreme, order.argsort}
+_IN_ORDER = _SERIAL | {gather.gather, gather.scatter_set, gather.scatter_max, gather.scatter_min}
 _IN_ORDER |= {scalar.where, scalar.fmod, scalar.remainder}
 # NumPy computes these an element at a time. Their kernels round differently.
 _SCALAR = {reduce.reduce_prod, scalar.atan2, scalar.hypot, scalar.logaddexp, scalar.logistic}
@@ -38,7 +39,7 @@ def _gains(op: AnyOp, operands: Sequence[Spec], result: Spec, params: Params) ->
     if op in _ROUNDS_ONCE:
         return repeats or (result.shape[-1] < _NARROW and any(1 < x.size < result.size for x in operands))
     if op in _IN_ORDER:
-        return True
+        return params.get("by") is not scalar.logaddexp  # whose plan has tiers of its own
     narrow = isinstance(op, reduce.Reduction) and operands[0].shape[-1] < _NARROW and result.size > 1
     # NumPy adds one element at a time. In double precision that keeps up with memory, and pairs round less.
     single = op is reduce.reduce_sum and result.dtype is float32
@@ -53,7 +54,7 @@ def compiled_when_hot(
         return apply
     # A gather's work is its result, however large its table.
     size = result.size if op is gather.gather else max(x.size for x in (*operands, result))
-    owed, compiled = _HOT // (_SORTING if op is order.argsort else 1), None
+    owed, compiled = _HOT // (_SERIAL_LOSS if op in _SERIAL else 1), None
 
     def tiered(*given: Tensor) -> Tensor:
         nonlocal owed, compiled

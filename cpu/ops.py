@@ -14,6 +14,7 @@ from pullback.ops import assemble, control, cumulative, gather, order, reduce, s
 from pullback.ops.contract import contract_op
 from pullback.ops.gates import gate_chain
 from pullback.ops.gram import gram_product
+from pullback.ops.running import running_extreme
 
 
 def _at(path: str, *leading: object) -> Rule:
@@ -62,6 +63,7 @@ _CODE: dict[AnyOp, tuple[Rule, Rule | None]] = {
     cumulative.cumulative_sum: (_at("plans.sums:cumulative", np.add), _at("running:cumulative_sum")),
     cumulative.cumulative_prod: (_at("plans.sums:cumulative", np.multiply), _at("running:cumulative_prod")),
     cumulative.recurrence: (_at("plans.sums:recurrence"), _at("running:recurrence")),
+    running_extreme: (_at("plans.sums:extreme"), _at("running:extreme")),
     order.argsort: (_at("plans.order:argsort"), _at("order:argsort")),
     sort.sort: (_at("plans.order:sort"), _at("order:sort")),
     sort.searchsorted: (_at("plans.order:searchsorted"), _at("order:searchsorted")),

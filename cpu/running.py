@@ -1,4 +1,4 @@
-"""Native code for running sums and products, and for linear recurrences."""
+"""Native code for running sums, products and extremes, and for linear recurrences."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from pullback.core.dtypes import DType, is_complex, real_of
 from pullback.core.spec import Shape, Spec
+from pullback.cpu import functions
 from pullback.cpu.assembler import Address, Assembler, Routine, aligned, task_count
 from pullback.cpu.ir import Builder, Pointer, Value
 from pullback.cpu.machine import vector_lanes
@@ -17,8 +18,11 @@ from pullback.cpu.numbers import elements, is_zero, times
 from pullback.cpu.segment import decomposed
 from pullback.cpu.threads import thread_count
 from pullback.cpu.walks import share
+from pullback.ops import scalar
 from pullback.ops.cumulative import widened
+from pullback.ops.elementwise import Elementwise
 from pullback.ops.reduce import ordered_product
+from pullback.ops.running import by_pairs
 
 _SIDE_BY_SIDE = 4  # lines, since each step of one waits about that many cycles for the step before
 _STRIP = 1024  # neighbouring lines, whose totals stay in the first-level cache
@@ -34,7 +38,7 @@ class _Variant(NamedTuple):
     """What a kernel's code depends on."""
 
     dtype: DType
-    kind: str  # "sum", "product" or "recurrence"
+    kind: str  # "sum", "product", "maximum", "minimum" or "recurrence"
     width: int  # the lines that advance together
     keeps: bool  # every total, and not just the last
 
@@ -43,6 +47,8 @@ class _Variant(NamedTuple):
         steps: dict[str, Callable[..., Value]] = {
             "sum": operator.add,
             "product": operator.mul if real else times,
+            "maximum": functions.maximum,
+            "minimum": functions.minimum,
             "recurrence": partial(_recur, lanes=real),
         }
         return steps[self.kind](total, *terms)
@@ -121,6 +127,12 @@ def _running(kind: str, *operands: Spec, axis: int, reverse: bool, keeps: bool =
 cumulative_sum, cumulative_prod, recurrence = (
     partial(_running, kind) for kind in ("sum", "product", "recurrence")
 )
+
+
+def extreme(x: Spec, *, axis: int, reverse: bool, by: Elementwise) -> Routine | None:
+    if by is scalar.logaddexp:
+        return decomposed(by_pairs, x, axis=axis, reverse=reverse, by=by)
+    return _running(by.name, x, axis=axis, reverse=reverse)
 
 
 def product(x: Spec, *, axes: Shape, keepdims: bool) -> Routine | None:

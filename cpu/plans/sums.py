@@ -1,9 +1,9 @@
-"""Reductions, running sums and products, and linear recurrences."""
+"""Reductions, running sums, products and extremes, and linear recurrences."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,8 +11,12 @@ from pullback.core import dtypes as dt
 from pullback.core.dtypes import Array
 from pullback.core.primitive import Rule
 from pullback.core.spec import Shape, Spec
+from pullback.cpu.tiers import eager_step
 from pullback.ops import scalar
 from pullback.ops.cumulative import widened
+from pullback.ops.elementwise import Elementwise
+from pullback.ops.higher_order import closed_program
+from pullback.ops.running import by_pairs
 
 _SHORT_SUM = 64  # terms that keep single precision in any order
 _SINCE_2_3 = np.lib.NumpyVersion(np.__version__) >= "2.3.0"
@@ -43,7 +47,8 @@ def reduction(ufunc: np.ufunc, x: Spec, *, axes: Shape, keepdims: bool) -> Rule:
 
 
 def cumulative(ufunc: np.ufunc, x: Spec, *, axis: int, reverse: bool) -> Rule:
-    order, wide = (*[slice(None)] * axis, slice(None, None, -1 if reverse else 1)), widened(x.dtype)
+    order = (*[slice(None)] * axis, slice(None, None, -1 if reverse else 1))
+    wide = widened(x.dtype) if ufunc in (np.add, np.multiply) else x.dtype
     if math.prod(x.shape[axis + 1 :]) < _WIDE_PLANE:
         return lambda a: ufunc.accumulate(a[order], axis, wide)[order].astype(x.dtype, copy=False)
 
@@ -56,6 +61,16 @@ def cumulative(ufunc: np.ufunc, x: Spec, *, axis: int, reverse: bool) -> Rule:
         return out
 
     return by_planes
+
+
+def extreme(x: Spec, *, axis: int, reverse: bool, by: Elementwise) -> Rule:
+    if by is not scalar.logaddexp:
+        return cumulative(cast(np.ufunc, by.numpy), x, axis=axis, reverse=reverse)
+    if x.shape[axis] < 2:
+        return lambda a: a
+    # In order, its roundings would add up.
+    run = eager_step(closed_program(lambda a: [by_pairs(a, axis=axis, reverse=reverse, by=by)], [x]))
+    return lambda a: run(a)[0]
 
 
 def recurrence(a: Spec, b: Spec, *, axis: int, reverse: bool) -> Rule:

@@ -22,7 +22,7 @@ def cold_and_hot(f, monkeypatch):
 
 
 @pytest.mark.llvm
-@pytest.mark.parametrize("f", [pb.cumsum, pb.cumprod, pb.prod, pb.max, pb.argsort])
+@pytest.mark.parametrize("f", [pb.cumsum, pb.cumprod, pb.cummax, pb.prod, pb.max, pb.argsort])
 def test_ops_in_a_fixed_order_keep_their_bits(f, monkeypatch):
     np.testing.assert_array_equal(*cold_and_hot(lambda x: f(x, axis=1), monkeypatch))
 

@@ -106,3 +106,21 @@ def test_explain_names_the_op_that_forces_python():
 
     text = pb.prepare(pb.make_program(f, np.zeros((3, 10)))).explain()
     assert re.search(r"python call scan, because of \(python call .*pure_callback of sort\)", text)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    ["float32", *(pytest.param(d, marks=pytest.mark.slow) for d in ("float64", "uint64", "int8", "bool"))],
+)
+def test_running_extremes_are_one_kernel(dtype):
+    def extremes(x):
+        return pb.cummax(x, 1), pb.cummin(x, 1, reverse=True)
+
+    for shape in (1, 300, 1), (7, 30, 3), (2, 30, 1100):
+        x = np.random.default_rng(0).integers(-9, 10, shape)
+        x = np.where(x == 4, np.nan, x).astype(dtype) if "float" in dtype else (x * (x % 2)).astype(dtype)
+        compiled = pb.prepare(pb.make_program(extremes, x))
+        assert compiled.explain().count("kernel") == 2
+        want = np.maximum.accumulate(x, 1), np.minimum.accumulate(x[:, ::-1], 1)[:, ::-1]
+        for got in compiled.run(x), extremes(pb.asarray(x)):
+            np.testing.assert_array_equal(got, want, strict=True)

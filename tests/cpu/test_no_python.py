@@ -57,7 +57,7 @@ def variants(op, specs, params):
     """The signature in each dtype of `op`, and with other numbers in the place of each size."""
     own = next((x.dtype for x in specs if x.dtype.kind in "fc"), None)  # so indices keep theirs
     fixed = not own or "dtype" in params or any(params.get("conj", ()))
-    for dtype in [own] if fixed else op.dtypes:
+    for dtype in [own] if fixed else params.get("by", op).dtypes:
         yield [x.with_dtype(dtype) if x.dtype == own else x for x in specs]
     if registry.cell(op, CPU).routine and not HOLD_SIZES & set(params):
         for old, new in itertools.product({size for x in specs for size in x.shape}, SIZES):

@@ -142,11 +142,14 @@ def _matrix_norm(name: str, x: Tensor, ord: Order, axes: tuple[int, ...]) -> Ten
     return _extreme(pb.sum(abs(x), axis=summed, keepdims=True), (compared,), ord in (1, math.inf))
 
 
+def _is_on_host(x: Tensor) -> bool:
+    return x.engine is not None and x.engine.kind is BackendKind.CPU
+
+
 def _unscaled(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor | None:
     """The 2-norm of a plain CPU tensor, if a look at its sums of squares shows that they are in range."""
     spec = x.spec
-    on_host = x.engine and x.engine.kind is BackendKind.CPU
-    if not (on_host and spec.size and is_inexact(spec.dtype) and is_eager([x])):
+    if not (_is_on_host(x) and spec.size and is_inexact(spec.dtype) and is_eager([x])):
         return None
     whole = len(axes) == spec.ndim and not keepdims
     if whole and spec.size <= _SHORT:
@@ -156,22 +159,24 @@ def _unscaled(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor | None
         least = most = total = (flat @ flat).data
     else:
         total = _sum_of_squares(x, axes, keepdims=keepdims).data
-        least, most = total.min(), total.max()
+        least, most = np.minimum.reduce(total, None), np.maximum.reduce(total, None)
     if not spec.size * _tiny(spec.dtype) < least <= most < math.inf:
         return None
     root = np.asarray(np.sqrt(total))
     return Tensor(root, Spec(root.shape, root.dtype), x.engine)
 
 
-def _plain_first(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
-    """For a norm whose default is the 2-norm of all elements: a call with no options needs no checks."""
+def _fused_on_cuda(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """On the CPU a program cannot look at its sums, so it would round differently from `_unscaled`."""
+    fused = fusing(on_cpu=False)(function)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
-        x = args[0] if len(args) == 1 and not kwargs else None
-        if isinstance(x, Tensor) and (value := _unscaled(x, tuple(range(x.ndim)), False)) is not None:
-            return value
-        return function(*args, **kwargs)
+        if not (args and isinstance(x := args[0], Tensor) and _is_on_host(x)):
+            return fused(*args, **kwargs)
+        bare = len(args) == 1 and not kwargs and (x.ndim == 2 or call is not matrix_norm)
+        value = _unscaled(x, tuple(range(x.ndim)), False) if bare else None
+        return function(*args, **kwargs) if value is None else value
 
     return call
 
@@ -191,8 +196,7 @@ def _norm(
     return y if keepdims else y.reshape(tuple(size for axis, size in enumerate(y.shape) if axis not in axes))
 
 
-@_plain_first
-@fusing(on_cpu=False)
+@_fused_on_cuda
 @public
 def vector_norm(
     x: ArrayLike,
@@ -208,7 +212,7 @@ def vector_norm(
     return _norm("vector_norm", x, ord, axes, keepdims, of_matrices=False)
 
 
-@fusing(on_cpu=False)
+@_fused_on_cuda
 @public
 def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
     """The norm of each matrix. `ord` is "fro", "nuc", or plus or minus 1, 2 or infinity."""
@@ -217,8 +221,7 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: float | str = "
     return _norm("matrix_norm", x, ord, axes, keepdims, of_matrices=True)
 
 
-@_plain_first
-@fusing(on_cpu=False)
+@_fused_on_cuda
 @public
 def norm(
     x: ArrayLike,

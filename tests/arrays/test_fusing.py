@@ -79,3 +79,10 @@ def test_hot_norms_stay_in_range(size, dtype, far):
         for got in pb.linalg.norm(x), pb.linalg.norm(x, axis=0), pb.linalg.vector_norm(x.T):
             assert got.dtype == x.real.dtype
             assert got.item() == pytest.approx(unit * size**0.5, rel=1e-6, abs=0)
+
+
+def test_a_norm_keeps_its_bits_where_nothing_is_compiled(monkeypatch):
+    monkeypatch.setenv("PULLBACK_CPU_COMPILE", "never")
+    z = pb.asarray(np.random.default_rng(0).normal(size=(50, 18)).view(complex))
+    first, *_, last = (pb.linalg.norm(z, axis=1).tolist() for _ in range(CALLS))
+    assert first == last

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import ArrayLike, as_axis, as_shape, broadcast_shapes
+from pullback.extend import ArrayLike, as_axis, as_shape, broadcast_shapes, transformed
 from pullback.routines.arguments import routine, tensor
 
 __all__ = ["apply_along_axis", "apply_over_axes", "vectorize"]
@@ -72,8 +72,9 @@ def vectorize(
     A `signature` such as "(m,n),(n)->(m)" gives it core axes. `excluded` holds the positions and names of
     arguments that are passed as they are. As under `vmap`, use `where` or `cond` to branch on values.
     """
+    options: dict[str, Any] = {"otypes": otypes, "doc": doc, "excluded": excluded, "signature": signature}
     if pyfunc is None:
-        return functools.partial(vectorize, otypes=otypes, doc=doc, excluded=excluded, signature=signature)
+        return functools.partial(vectorize, **options)
     cores = None if signature is None else _parsed(signature)
 
     @routine
@@ -99,8 +100,9 @@ def vectorize(
 
         return _mapped(call, tensors, [len(names) for names in inputs])
 
-    vectorized.__doc__ = doc or pyfunc.__doc__
-    return vectorized
+    result = transformed(vectorized, vectorize, pyfunc, **options)
+    result.__doc__ = doc or pyfunc.__doc__
+    return result
 
 
 @routine

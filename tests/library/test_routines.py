@@ -6,6 +6,8 @@ import ast
 import contextlib
 import inspect
 import io
+import operator
+import pickle
 import re
 import warnings
 from pathlib import Path
@@ -436,3 +438,9 @@ def test_files_and_text(device, tmp_path):
     (tmp_path / "raw").write_bytes(to_numpy(x).tobytes())
     assert_close(pb.fromfile(tmp_path / "raw"), x)
     assert (pb.array_str(x, precision=2), pb.array_repr(x[:1])) == ("[1.5  0.67]", "array([1.5])")
+
+
+def test_a_vectorized_function_pickles():
+    f = pickle.loads(pickle.dumps(pb.vectorize(operator.mul, otypes="f", doc="A product.")))
+    y = f(pb.arange(3), 2)
+    assert (y.tolist(), y.dtype, f.__doc__) == ([0, 2, 4], pb.float32, "A product.")

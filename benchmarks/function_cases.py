@@ -122,7 +122,8 @@ def vectors(n, kind="normal", dtype="float32", bound=0):
 def elementwise(n):
     units = vectors(n, "unit")[::2]
     yield from named("exp log tanh sin sqrt asinh round sinc nan_to_num", *units)
-    yield from named("add pow atan2 hypot remainder logaddexp", *((x, x) for x in units))
+    yield from named("exp log1p tanh cos", Operand((n,), "unit", "float64"))
+    yield from named("add pow atan2 hypot remainder logaddexp floor_divide", *((x, x) for x in units))
     yield from both("where", lambda xp, x: xp.where(x > 0.5, x, 0.0), *units)
     yield from both("clip", lambda xp, x: xp.clip(x, 0.2, 0.7), *units)
     yield from both("x + row", lambda xp, x: x + x[0], *matrices(n)[1:])
@@ -137,7 +138,7 @@ def along_axes(n):
     """Reductions, scans and sorts."""
     normal, few = matrices(n), matrices(n // 4, "distinct")
     for a in 0, 1:
-        for name in "sum", "amax", "argmax", "cumsum":
+        for name in "sum", "mean", "amax", "argmax", "cumsum":
             yield from both(f"{name} axis {a}", lambda xp, x, f=name, a=a: getattr(xp, f)(x, a), *normal)
         for name, ours, theirs, operands in [
             ("var", pb.var, lambda x, a: x.var(a, correction=0), normal),

@@ -1,9 +1,12 @@
 """Look for cliffs: time the public functions on small, odd and large operands, beside PyTorch.
 
-    python benchmarks/functions.py [--device cuda] [--only REGEX] [--top N]
+    python benchmarks/functions.py [--device cuda] [--only REGEX] [--top N] [--early]
 
 Both run eagerly, in this process, on the same numbers. The group `cliffs` is also timed under `jit`, and
 in JAX. The worst ratios come first. The exit status is 1 if a result disagrees.
+
+The CPU compiles eager work only once that would have paid, which takes a small operand some thousand calls.
+`--early` times the calls before that.
 """
 
 import argparse
@@ -22,7 +25,8 @@ import pullback as pb
 
 LARGE = {"cpu": 1 << 20, "cuda": 1 << 24}  # the elements of a large operand
 TOLERANCE = 1e-3  # in norm. A long running sum in single precision loses nearly this much in the peers
-WARM_CALLS = {"cpu": 36, "cuda": 14}  # by when what is hot has been compiled, and graphs replay
+WARM_CALLS = {"cpu": 36, "cuda": 14}  # by when a recurring call has its program, and graphs replay
+HOT_CALLS, HOT_SECONDS = 6000, 0.5  # by the first of which the CPU has compiled that program
 OURS = "pullback", "jit"
 
 
@@ -95,6 +99,13 @@ def warmed(case, device):
     }
 
 
+def heat(call):
+    end = time.thread_time() + HOT_SECONDS
+    for _ in range(HOT_CALLS):
+        if time.thread_time() < end:
+            call()
+
+
 def seconds(call, wait, budget):
     """The time of a call, in a run of as many as fit the budget."""
 
@@ -136,11 +147,14 @@ def main():
     parser.add_argument("--only", default="", help="a regular expression for the rows' titles")
     parser.add_argument("--top", type=int, help="how many rows to print")
     parser.add_argument("--seconds", type=float, default=0.005, help="for each contestant in each case")
+    parser.add_argument("--early", action="store_true", help="do not wait for the CPU to compile")
     options = parser.parse_args()
     torch.backends.cuda.matmul.allow_tf32 = False
     rows, wrong = [], []
     for title, case in selected(options.device, options.only):
         found, verdicts = warmed(case, options.device)
+        if options.device == "cpu" and not options.early:
+            heat(found["pullback"][0])
         rows.append(timed(title, found, options.seconds))
         wrong += [
             f"{title}: {name} disagrees with PyTorch" for name, each in verdicts.items() if not all(each)

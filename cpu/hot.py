@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pullback.core.dtypes import float32, is_complex
+from pullback.core.dtypes import float32, is_complex, is_float
 from pullback.core.engine import Apply, Engine
 from pullback.core.primitive import AnyOp, Params
 from pullback.core.program import Program
@@ -18,15 +18,31 @@ from pullback.ops.running import running_extreme
 
 LARGE = 1 << 15  # elements, below which the call costs about as much as they do
 _HOT = 1 << 24  # elements, on which NumPy loses about the time that compiling takes
-_SERIAL_LOSS = 8  # times as much is lost on an element that waits for the one before
+_SORTING = 8  # times as much is lost on each element of an `argsort`
+_SUMMING = 16  # times less is lost on each element of a long sum
 _NARROW = 32  # elements of the last axis, which are too few for one of NumPy's inner loops
 _ROUNDS_ONCE = {scalar.add, scalar.subtract, scalar.multiply, scalar.divide}
-_SERIAL = {cumulative.cumulative_sum, cumulative.cumulative_prod, running_extreme, order.argsort}
-_IN_ORDER = _SERIAL | {gather.gather, gather.scatter_set, gather.scatter_max, gather.scatter_min}
+_IN_ORDER = {cumulative.cumulative_sum, cumulative.cumulative_prod, running_extreme, order.argsort}
+_IN_ORDER |= {gather.gather, gather.scatter_set, gather.scatter_max, gather.scatter_min}
 _IN_ORDER |= {scalar.where, scalar.fmod, scalar.remainder}
 # NumPy computes these an element at a time. Their kernels round differently.
 _SCALAR = {reduce.reduce_prod, scalar.atan2, scalar.hypot, scalar.logaddexp, scalar.logistic}
 _SCALAR |= {scalar.sech2, gather.scatter_add}
+# Those of the elementary functions whose kernels are off by about one unit in the last place at most.
+_SCALAR |= {
+    scalar.exp,
+    scalar.exp2,
+    scalar.log,
+    scalar.log2,
+    scalar.log10,
+    scalar.log1p,
+    scalar.sin,
+    scalar.cos,
+}
+
+
+def _is_narrow(x: Spec, reduced: Spec) -> bool:
+    return x.shape[-1] < _NARROW and reduced.size > 1
 
 
 def _gains(op: AnyOp, operands: Sequence[Spec], result: Spec, params: Params) -> bool:
@@ -40,10 +56,11 @@ def _gains(op: AnyOp, operands: Sequence[Spec], result: Spec, params: Params) ->
         return repeats or (result.shape[-1] < _NARROW and any(1 < x.size < result.size for x in operands))
     if op in _IN_ORDER:
         return params.get("by") is not scalar.logaddexp  # whose plan has tiers of its own
-    narrow = isinstance(op, reduce.Reduction) and operands[0].shape[-1] < _NARROW and result.size > 1
+    narrow = isinstance(op, reduce.Reduction) and _is_narrow(operands[0], result)
     # NumPy adds one element at a time. In double precision that keeps up with memory, and pairs round less.
     single = op is reduce.reduce_sum and result.dtype is float32
-    return compile_mode() == "auto" and (op in _SCALAR or narrow or single)
+    floors = op is scalar.floor_divide and is_float(result.dtype)
+    return compile_mode() == "auto" and (op in _SCALAR or narrow or single or floors)
 
 
 def compiled_when_hot(
@@ -54,7 +71,9 @@ def compiled_when_hot(
         return apply
     # A gather's work is its result, however large its table.
     size = result.size if op is gather.gather else max(x.size for x in (*operands, result))
-    owed, compiled = _HOT // (_SERIAL_LOSS if op in _SERIAL else 1), None
+    owed, compiled = _HOT // (_SORTING if op is order.argsort else 1), None
+    if op is reduce.reduce_sum and not _is_narrow(operands[0], result):
+        owed *= _SUMMING
 
     def tiered(*given: Tensor) -> Tensor:
         nonlocal owed, compiled

@@ -16,6 +16,7 @@ from pullback.ops import scalar
 from pullback.ops.cumulative import widened
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.higher_order import closed_program
+from pullback.ops.reduce import dropped, kept
 from pullback.ops.running import by_pairs
 
 _SHORT_SUM = 64  # terms that keep single precision in any order
@@ -23,10 +24,33 @@ _SINCE_2_3 = np.lib.NumpyVersion(np.__version__) >= "2.3.0"
 _SUMS_PAIRWISE = _SINCE_2_3  # before, only within each of its buffers
 _AS_ARRAY = ... if _SINCE_2_3 else None  # as `out`, it spares a 0-d result the detour through a scalar
 _WIDE_PLANE = 256  # elements, from which a call for each plane costs less than strided columns do
+_NARROW, _MANY = 32, 1 << 12  # columns, and elements in all, at which joining rows pays
 
 
 def reduction(ufunc: np.ufunc, x: Spec, *, axes: Shape, keepdims: bool) -> Rule:
     """It serves every size."""
+    plain = _plain_reduction(ufunc, x, axes, keepdims)
+    if ufunc is np.multiply or len(axes) == x.ndim:
+        return plain
+    order = (*axes, *dropped(tuple(range(x.ndim)), axes))
+    wide = widened(x.dtype) if ufunc is np.add else x.dtype
+
+    def run(a: Array) -> Any:
+        """Down a few columns, NumPy would start its inner loop for each row. So rows are joined."""
+        if a.size < _MANY or not (rows := a.transpose(order)).flags.c_contiguous:
+            return plain(a)
+        shape = (kept if keepdims else dropped)(a.shape, axes)
+        if not 1 < (width := math.prod(shape)) < _NARROW:
+            return plain(a)
+        flat, joined = rows.reshape(-1), _WIDE_PLANE // width * width
+        whole = flat.size // joined * joined
+        totals = np.concatenate([ufunc.reduce(flat[:whole].reshape(-1, joined), 0, wide), flat[whole:]])
+        return ufunc.reduce(totals.reshape(-1, width), 0, wide).astype(x.dtype).reshape(shape)
+
+    return run
+
+
+def _plain_reduction(ufunc: np.ufunc, x: Spec, axes: Shape, keepdims: bool) -> Rule:
     reduce: Rule = ufunc.reduce
     dtype, wide, is_sum = x.dtype, widened(x.dtype), ufunc is np.add
     if wide is dtype or not (is_sum or ufunc is np.multiply):

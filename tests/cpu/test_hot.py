@@ -14,6 +14,7 @@ def cold_and_hot(f, monkeypatch):
     x = pb.asarray(X)
     monkeypatch.setenv("PULLBACK_CPU_COMPILE", "auto")
     monkeypatch.setattr("pullback.cpu.hot._HOT", 16 * x.size)
+    monkeypatch.setattr("pullback.cpu.hot._SUMMING", 1)
     monkeypatch.setattr("pullback.cpu.tiers._HOT_EAGER", 1)
     cold, before = f(x), sum(assembler._library.cache_info()[:2])
     *_, hot = (f(x) for _ in range(40))
@@ -38,7 +39,28 @@ def long_sums(x):
 
 @pytest.mark.llvm
 @pytest.mark.parametrize(
-    "f", [lambda x: pb.sum(x, 0), long_sums, lambda x: pb.hypot(x, x), pb.nn.layer_norm, pb.linalg.norm]
+    "f",
+    [
+        lambda x: pb.sum(x, 0),
+        long_sums,
+        pb.log,
+        lambda x: x // 0.01,
+        lambda x: pb.hypot(x, x),
+        pb.nn.layer_norm,
+        pb.linalg.norm,
+    ],
 )
 def test_others_keep_their_values(f, monkeypatch):
     assert_close(*cold_and_hot(f, monkeypatch))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128", "int8"])
+@pytest.mark.parametrize(("shape", "axes"), [((2001, 3), (0,)), ((41, 50, 2, 5), (0, 1)), ((200, 31), (0,))])
+def test_reductions_down_a_few_columns(shape, axes, dtype):
+    a = np.random.default_rng(0).integers(-99, 99, shape).astype(dtype)
+    for name in ("sum",) if dtype == "complex128" else ("sum", "max", "min"):
+        ours, theirs = getattr(pb, name), getattr(np, name)
+        np.testing.assert_array_equal(ours(pb.asarray(a), axes), theirs(a, axes), strict=True)
+        last = tuple(-1 - axis for axis in axes)
+        got = ours(pb.asarray(a).T, last, keepdims=True)
+        np.testing.assert_array_equal(got, theirs(a.T, last, keepdims=True), strict=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from pullback.core.dtypes import DType, is_complex, real_of
+from pullback.core.dtypes import DType, float32, is_complex, real_of
 from pullback.core.spec import Shape, Spec
 from pullback.cpu import functions
 from pullback.cpu.assembler import Address, Assembler, Routine, aligned, task_count
@@ -25,6 +25,7 @@ from pullback.ops.reduce import ordered_product
 from pullback.ops.running import by_pairs
 
 _SIDE_BY_SIDE = 4  # lines, since each step of one waits about that many cycles for the step before
+_GROUP = 4  # factors in single precision, whose product is always in range in double
 _STRIP = 1024  # neighbouring lines, whose totals stay in the first-level cache
 
 
@@ -41,6 +42,7 @@ class _Variant(NamedTuple):
     kind: str  # "sum", "product", "maximum", "minimum" or "recurrence"
     width: int  # the lines that advance together
     keeps: bool  # every total, and not just the last
+    groups: bool  # neighbouring factors, before they join the total
 
     def advance(self, total: Value, *terms: Value) -> Value:
         real = not is_complex(self.dtype)
@@ -71,7 +73,12 @@ def _write_lines(b: Builder, given: Pointer, task: Value, thread: Value, variant
         totals = [b.variable(operands[-1][start].astype(wide)) for start in starts]
         for start in starts if variant.keeps else ():
             out[start] = operands[-1][start]
-        with b.loop(1, size) as j:
+        rest = size - (size - 1) % _GROUP if variant.groups else 1
+        if variant.groups:
+            with b.loop(1, rest, _GROUP) as j:
+                for start, total in zip(starts, totals):
+                    total.value *= (operands[0] + (start + j)).load(_GROUP).astype(wide).fold(operator.mul)
+        with b.loop(rest, size) as j:
             for start, total in zip(starts, totals):
                 place = start + j * (step * after)
                 total.value = variant.advance(total.value, *(x[place].astype(wide) for x in operands))
@@ -117,7 +124,9 @@ def _running(kind: str, *operands: Spec, axis: int, reverse: bool, keeps: bool =
 
     def emit(code: Assembler, *addresses: Address) -> None:
         *arrays, scratch = addresses
-        variant = _Variant(x.dtype, kind, width, keeps)
+        variant = _Variant(
+            x.dtype, kind, width, keeps, groups=not keeps and after == 1 and x.dtype is float32
+        )
         code.launch(write, (variant,), -(-count // per_task), *sizes, scratch, per_thread, *arrays)
 
     label = f"kernel {'cumulative ' * (keeps and kind != 'recurrence')}{kind}"

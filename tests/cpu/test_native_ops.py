@@ -124,3 +124,13 @@ def test_running_extremes_are_one_kernel(dtype):
         want = np.maximum.accumulate(x, 1), np.minimum.accumulate(x[:, ::-1], 1)[:, ::-1]
         for got in compiled.run(x), extremes(pb.asarray(x)):
             np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("size", [2, 4, 5, 6, 31])
+def test_a_single_precision_product_passes_through_any_range(size):
+    x = np.random.default_rng(0).uniform(0.5, 1, (5, size))
+    half = size // 2
+    x[:, : 2 * half] *= 2.0 ** (120 * np.resize([1, 1, 1, -1, -1, -1] if half > 2 else [1, -1], 2 * half))
+    x = x.astype("float32")
+    got = pb.prepare(pb.make_program(lambda x: pb.prod(x, 1), x)).run(x)
+    np.testing.assert_allclose(got, x.prod(1, float), 1e-7)

@@ -26,7 +26,7 @@ from pullback.gpu.vendor import Blas, Solver
 
 ROOT = Path(__file__).parent.parent
 LOAD_ORDER = ("nvJitLink", "cublasLt", "cublas", "cusparse", "cusolver", "cufft", "nvrtc-builtins", "nvrtc")
-CALLERS = ("gpu", "linalg", "einsum", "library")
+CALLERS = ("gpu", "linalg", "einsum", "sparse", "library")
 LIBRARIES = {"cusolver": (Solver, cusolverDn), "cublas": (Blas, cublas)}
 
 
@@ -40,7 +40,8 @@ def calls() -> Iterator[tuple[str, bool]]:
                 case ast.Call(ast.Attribute(attr="routine")):
                     sys.exit(f"{path}:{node.lineno}: write the routine's name as a string literal")
                 case ast.Call(ast.Attribute(ast.Name("api") | ast.Attribute(attr="api"), name)):
-                    yield name, False
+                    if name.islower():  # the driver's functions, which CuPy binds, are in camel case
+                        yield name, False
 
 
 def symbols() -> set[tuple[str, str]]:

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 import threading
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -107,6 +109,14 @@ def test_an_eager_sum_of_many_floats_stays_accurate(dtype, monkeypatch):
     assert complex(pb.sum(pb.asarray(terms, copy=False))) == pytest.approx(
         len(terms) * complex(terms[0]), 1e-6
     )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("nvmath"), reason="needs nvmath-python")
+def test_the_check_of_cuda_12_knows_every_vendor_call():
+    path = Path(__file__).parents[2] / "scripts/check_cuda12.py"
+    found = python(f"import runpy; print(runpy.run_path({str(path)!r})['symbols']())")
+    assert all(name in found for name in ("cublasDcopy", "cusolverDnXsyevBatched"))
 
 
 @pytest.mark.gpu

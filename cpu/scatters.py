@@ -13,7 +13,7 @@ from pullback.core.dtypes import DType, int64, is_bool, is_complex
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.cpu import functions
-from pullback.cpu.assembler import Address, Assembler, Routine, task_count
+from pullback.cpu.assembler import Address, Assembler, Routine, aligned, task_count
 from pullback.cpu.ir import Builder, Pointer, Value
 from pullback.cpu.machine import vector_lanes
 from pullback.cpu.numbers import elements, times
@@ -40,13 +40,14 @@ class _Variant(NamedTuple):
 
     dtype: DType
     op: Scatter
-    widens: bool
+    widens: bool  # the totals, in scratch memory
+    named: bool  # whether it moves the places that are named there and back itself
     lanes: int  # the neighbouring updates that share an index and a vector; 0 if none has a neighbour
 
 
 def _write(b: Builder, given: Pointer, task: Value, _: Value, variant: _Variant) -> None:
     """Each task makes the updates that fall into its own rows, so all keep their order."""
-    dtype, op, widens, lanes = variant
+    dtype, op, widens, named, lanes = variant
     index, updates, out = given[0].pointer(int64), elements(given[1], dtype), elements(given[2], dtype)
     before, count, after, size, rows, *steps = (given[i] for i in range(4, 12))
     after, merge = after if lanes else b.value(1), _MERGES[op] if is_complex(dtype) else _REAL_MERGES[op]
@@ -71,22 +72,25 @@ def _write(b: Builder, given: Pointer, task: Value, _: Value, variant: _Variant)
                 with b.loop(whole, after) as k:
                     yield row * after + k, source + k, 1
 
-    # Sums that would drift run in scratch memory, of which only the places that are named are touched.
+    # Sums that would drift run in scratch memory.
     totals = elements(given[3], widened(dtype)) if widens else out
-    for place, _source, n in each_update() if widens else ():
+    for place, _source, n in each_update() if named else ():
         (totals + place).store((out + place).load(n).astype(totals.dtype))
     for place, source, n in each_update():
         (totals + place).store(
             merge((totals + place).load(n), (updates + source).load(n).astype(totals.dtype))
         )
-    for place, _source, n in each_update() if widens else ():
+    for place, _source, n in each_update() if named else ():
         (out + place).store((totals + place).load(n).astype(out.dtype))
 
 
+def _converting(source: Spec, target: Spec) -> Routine | None:
+    return decomposed(lambda x: x.astype(target.dtype), source)
+
+
 def scatter(op: Scatter, index: Spec, x: Spec, updates: Spec, *, axis: int, unique: bool) -> Routine | None:
-    widens = gather.may_drift(op, x, updates, axis, unique)
-    if widens and not gather.is_sparse(x, updates):
-        return decomposed(partial(gather.widened_scatter, op, widened(x.dtype)), index, x, updates, axis=axis)
+    widens, wide = gather.may_drift(op, x, updates, axis, unique), x.with_dtype(widened(x.dtype))
+    named = widens and gather.is_sparse(x, updates)
     sides = slice(axis), slice(axis + 1, None)
     (before, after), spans = ([math.prod(s.shape[side]) for side in sides] for s in (updates, index))
     if any(updates.shape[side] != x.shape[side] for side in sides):
@@ -105,11 +109,18 @@ def scatter(op: Scatter, index: Spec, x: Spec, updates: Spec, *, axis: int, uniq
     tasks = min(thread_count(), task_count(updates.size / 2)) if lanes > 1 and after >= _WIDE else 1
     sizes = before, count, after, x.shape[axis], -(-before * x.shape[axis] // tasks)
     steps = count * spans[1] * (spans[0] > 1), spans[1], int(spans[1] > 1)
+    held = widens * aligned(wide.nbytes)
+    there, back = (_converting(x, wide), _converting(wide, x)) if widens and not named else (None, None)
 
     def emit(code: Assembler, i: Address, old: Address, new: Address, out: Address, scratch: Address) -> None:
-        code.copy(out, old, x.nbytes)
-        code.launch(
-            _write, (_Variant(x.dtype, merge, widens, lanes),), tasks, i, new, out, scratch, *sizes, *steps
-        )
+        if there:
+            there.emit(code, old, scratch, scratch + held)
+        else:
+            code.copy(out, old, x.nbytes)
+        variant = _Variant(x.dtype, merge, widens, named, lanes)
+        code.launch(_write, (variant,), tasks, i, new, out, scratch, *sizes, *steps)
+        if back:
+            back.emit(code, scratch, out, scratch + held)
 
-    return Routine(f"kernel {op.name}", emit, widens * x.with_dtype(widened(x.dtype)).nbytes, overwrites=1)
+    nbytes = held + max(there.scratch, back.scratch) if there and back else held
+    return Routine(f"kernel {op.name}", emit, nbytes, overwrites=1)

@@ -134,3 +134,13 @@ def test_a_single_precision_product_passes_through_any_range(size):
     x = x.astype("float32")
     got = pb.prepare(pb.make_program(lambda x: pb.prod(x, 1), x)).run(x)
     np.testing.assert_allclose(got, x.prod(1, float), 1e-7)
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("complex64", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("row", [(), (3,), (70,)])
+def test_many_single_precision_updates_of_a_small_table_do_not_drift(row, dtype):
+    x, index, new = np.ones((5, *row), dtype), np.arange(8000) % 4, np.full((8000, *row), 0.1, dtype)
+    compiled = pb.prepare(pb.make_program(lambda x, i, u: x.at[i].add(u), x, index, new))
+    got = np.asarray(compiled.run(x, index, new))
+    np.testing.assert_allclose(got[:4], 201, 1e-7)
+    np.testing.assert_array_equal(got[4], 1)

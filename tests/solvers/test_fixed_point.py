@@ -161,3 +161,7 @@ def test_a_large_start_does_not_excuse_what_solve_returns():
     assert halving(0.0, 1e-8) == 1e-8
     with pytest.raises(pb.ConvergenceError, match="no fixed point"):
         halving(1e-6, 1e-4)
+
+
+def test_one_small_step_from_a_warm_start_does_not_pass_for_convergence():
+    assert abs(pb.fixed_point(lambda a, x: 0.999 * x + a, 1e-3, 1.0009, tol=1e-6, max_iter=10**4) - 1) < 2e-6

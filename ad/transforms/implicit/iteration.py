@@ -122,8 +122,8 @@ def iterate(f: Step, start: Tensors, tol: float, max_iter: int) -> Outcome:
             )
             for step, own, floor, peak in zip(changes, sizes, noise, state.peaks)
         )
-        # Changes that shrink at the rate r add up to r / (1 - r) times the last.
-        rate = error / last.error
+        # Changes that shrink at the rate r add up to r / (1 - r) times the last. One tells no rate.
+        rate = xp.where(last.steps == 0, 1, error / last.error)
         close = (error == 0) | ((error <= tol) & (error * rate <= tol * (1 - rate)))
         return _State(
             last.after(1, ys, close, error, change, size), xs, [*map(xp.maximum, state.peaks, sizes)]

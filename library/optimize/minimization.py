@@ -48,9 +48,10 @@ class _Trials:
     def __init__(self, evaluate: Callable[[Vector, Any], _Point], state: Any) -> None:
         self.evaluate, self.state = evaluate, state
         self.best: _Point | None = None
-        self.failures = 0
+        self.failures = self.count = 0
 
     def __call__(self, x: Vector) -> Any:
+        self.count += 1
         try:
             point = self.evaluate(x.copy(), self.state)
         except np.linalg.LinAlgError:
@@ -147,11 +148,11 @@ def minimize(
     elif name in _WITH_HESSIAN:
         settings["hess"] = lambda v: np.array([product(v, t) for t in np.eye(len(v))])
 
-    failures = [0, 0]  # before and after the last iteration
+    failures = {0: 0}  # at the end of each iteration, by its count of trials: SLSQP may end with an idle one
     with Progress("minimize", (settings.get("options") or {}).get("maxiter"), progress) as bar:
 
         def after_iteration(v: Vector, *_: object) -> None:
-            failures[:] = failures[1], trials.failures
+            failures[trials.count] = trials.failures
             bar.advance(f"loss {trials.best.value if trials.best else math.nan:.8g}")
             if callback:
                 callback(unpack(upload(v)))
@@ -160,7 +161,8 @@ def minimize(
             trials, _to_host(vector), method=method, callback=after_iteration, **settings
         )
     result.nfail = trials.failures
-    if trials.failures > failures[0] and name not in _WITHOUT_GRADIENT:
+    earlier = [*failures.values()][-2:][0]  # before the last iteration
+    if trials.failures > earlier and name not in _WITHOUT_GRADIENT:
         result.success, result.message = False, f"It stopped beside points where fun fails. {result.message}"
     if has_aux:
         known = trials.best if trials.best and np.array_equal(trials.best.x, result.x) else None

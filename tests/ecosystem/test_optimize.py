@@ -86,3 +86,10 @@ def test_a_failure_at_the_start_or_at_the_end_is_not_hidden():
 def test_a_lone_argument_and_no_method_are_as_in_scipy():
     result = pb.optimize.minimize(distance, np.zeros(2), np.array([2.0, 3.0]), None)
     assert_close(result.x, np.array([2.0, 3.0]), 1e-6)
+
+
+def test_an_idle_last_iteration_does_not_hide_the_failures_before_it():
+    def loss(x):
+        return pb.where(x[0] > 1, x[0] ** 2 + (x[1] - 3) ** 2, np.nan)
+
+    assert not pb.optimize.minimize(loss, np.array([3.0, 0]), method="SLSQP").success

@@ -150,6 +150,8 @@ def _adjugate_slope_value(a: Tensor, e: Tensor) -> Tensor:
 
 @_adjugate_slope.def_jvp
 def _adjugate_slope_jvp(tangents: Tangents, slope: Tensor, a: Tensor, e: Tensor) -> Tensor | None:
+    """At an invertible a, the slope is det(a) (trace(inv(a) e) inv(a) - inv(a) e inv(a))."""
+
     def through_inverse(x: Tensor) -> Tensor:
         inverted = inverse(x, "det, in its third derivative")
         moved = inverted @ e
@@ -180,6 +182,7 @@ def _slogdet_value(a: Tensor, packed: Tensor, pivots: Tensor, *_: Tensor) -> tup
 
 @_slogdet.def_jvp
 def _slogdet_jvp(tangents: Tangents, results: Sequence[Tensor], a: Tensor, *factors: Tensor) -> Tangents:
+    """d log det = trace(inv(a) da), whose imaginary part turns the sign."""
     inverted = solver(a, None, factors)(identity(a))
     growth = pb.sum(multiply_tangent(tangents[0], inverted.mT), axis=(-2, -1))
     return (growth - growth.real) * results[0] if is_complex(a.dtype) else None, growth.real

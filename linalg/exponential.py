@@ -81,6 +81,7 @@ def define_frechet(function: Primitive, frechet: Primitive) -> None:
 
     @frechet.def_jvp
     def jvp(tangents: Tangents, y: Tensor, a: Tensor, e: Tensor) -> Tensor | None:
+        """The slope is linear in e, and in a it is a block of the function itself."""
         da, de = tangents
         bend = None if da is None else pb.jvp(lambda x: value(x, e), (a,), (da,))[1]
         return add_tangents(bend, None if de is None else frechet(a, de))

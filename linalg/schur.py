@@ -111,6 +111,7 @@ def _sylvester_value(t: Tensor, s: Tensor, c: Tensor, *, of_root: bool) -> Tenso
 def _sylvester_jvp(
     tangents: Tangents, x: Tensor, t: Tensor, s: Tensor, c: Tensor, *, of_root: bool
 ) -> Tensor:
+    """t x + x s = c, so t dx + dx s = dc - dt x - x ds."""
     dt, ds, dc = tangents
     drift = add_tangents(dc, None if dt is None else -(dt @ x), None if ds is None else -(x @ ds))
     assert drift is not None

@@ -44,6 +44,7 @@ def define_values(
 
     @op.def_joint_jvp
     def jvp(tangents: Tangents, a: Tensor, *, name: str) -> tuple[Tensor, Tensor]:
+        """In w = left^H a right, the terms of the vectors' tangents cancel."""
         values, left, right = with_vectors(a, name)
         moved = (hermitian(tangents[0]) if triangle else tangents[0]) @ right
         moves = _in_field_of(values, paired(left, moved))

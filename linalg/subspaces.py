@@ -36,6 +36,7 @@ class PolarResult(NamedTuple):
 
 @_lyapunov.def_jvp
 def _lyapunov_jvp(tangents: Tangents, x: Tensor, h: Tensor, v: Tensor, weights: Tensor, c: Tensor) -> Tensor:
+    """h x + x h = c, so h dx + dx h = dc - dh x - x dh."""
     dh, _, _, dc = tangents
     if dh is not None:
         dc = add_tangents(dc, -(dh @ x + x @ dh))

@@ -44,6 +44,7 @@ def _define_pairs(sides: int) -> MultiPrimitive:
     def jvp(
         tangents: Tangents, results: Sequence[Tensor], *operands: Tensor, width: int, options: Options
     ) -> Tangents:
+        """dv = v (v^H dv) + (1 - v v^H) dv: a turn among the kept vectors, and a part on the complement."""
         (values, *vectors), (a, kept, *parts) = results, operands
         space = Subspace(a, _diagonal(values, a), kept, Spectrum.of(parts), vectors)
         drives = images(tangents[0], vectors)
@@ -73,6 +74,7 @@ def _define_span(sides: int) -> MultiPrimitive:
     def jvp(
         tangents: Tangents, results: Sequence[Tensor], *operands: Tensor, width: int, options: Options
     ) -> Tangents:
+        """With u^H du = v^H dv = 0, the tangent of u^H a v is u^H da v."""
         (core, *vectors), (a, kept, *parts) = results, operands
         space = Subspace(a, core, kept, Spectrum.of(parts), vectors)
         drives = [guard(x, space.split(), split_cut(options.name)) for x in images(tangents[0], vectors)]

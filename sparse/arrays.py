@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import math
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import DType, as_axis, following, is_complex, is_inexact, is_staging, operand, real_of
+from pullback.extend import (
+    DType,
+    as_axis,
+    following,
+    is_complex,
+    is_inexact,
+    is_staging,
+    operand,
+    real_of,
+)
 from pullback.sparse import pairs, patterns
 from pullback.sparse.ops import TRANSPOSED, Layout, product
-from pullback.sparse.parsing import Parts, as_matrix_shape, is_scipy, parsed
+from pullback.sparse.parsing import Parts, as_matrix_shape, is_scipy, is_traced, parsed
 from pullback.sparse.segments import segment_sum
 
 
@@ -27,6 +36,9 @@ def is_any_sparse(x: object) -> bool:
 
 
 def as_sparse(x: Any) -> sparray:
+    """A traced dense matrix keeps its zeros, which may have derivatives."""
+    if is_traced(x) and x.ndim == 2:
+        return csr_array((x.reshape(-1), tuple(np.indices(x.shape).reshape(2, -1))), shape=x.shape)
     return x if isinstance(x, sparray) else csr_array(x)
 
 
@@ -106,6 +118,11 @@ class sparray:
 
     def __array__(self, *_: object, **__: object) -> Any:
         raise pb.DTypeError(f"a {type(self).__name__} is not dense; use todense(), or to_scipy()")
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise pb.DTypeError(
+            f"a {type(self).__name__} cannot be indexed; use todense(), diagonal() or a product"
+        )
 
     # Conversions
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import as_shape
+from pullback.extend import as_shape, is_eager
 from pullback.sparse import patterns
 from pullback.sparse.ops import TRANSPOSED, Layout
 
@@ -31,6 +32,11 @@ class Parts(NamedTuple):
 
 def is_scipy(x: object) -> bool:
     return "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(x))
+
+
+def is_traced(x: object) -> bool:
+    """Whether `x` is a tensor that a transform follows. A constant that `jit` closes over is not."""
+    return isinstance(x, Tensor) and type(x) is not Tensor and not is_eager([x])
 
 
 def as_matrix_shape(name: str, shape: Any) -> Shape:
@@ -88,6 +94,18 @@ def _of_rows(name: str, data: Tensor, indices: Any, indptr: Any, shape: Shape | 
     return Parts("csr", data, starts.astype(dtype), columns.astype(dtype), (height, width))
 
 
+def _nonzeros(name: str, given: Any, dense: Tensor) -> tuple[Tensor, tuple[Any, Any]]:
+    rows, columns = np.nonzero(given) if isinstance(given, np.ndarray | list) else pb.nonzero(dense)
+    data = dense[pb.asarray(rows), pb.asarray(columns)]
+    if is_traced(given) and data.size < dense.size:
+        message = (
+            f"{name} leaves out the zeros of a dense matrix, and with them their derivatives; to choose the "
+            "pattern, pass (data, (rows, columns))"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+    return data, (rows, columns)
+
+
 def parsed(name: str, wanted: Layout, given: Any, shape: Shape | None, dtype: Any) -> Parts:
     """The array that the class `name` is given, in the `wanted` layout or else as coordinates."""
     if is_scipy(given):
@@ -98,8 +116,7 @@ def parsed(name: str, wanted: Layout, given: Any, shape: Shape | None, dtype: An
     elif not isinstance(given, tuple):
         dense = pb.asarray(given)
         shape = as_matrix_shape(name, dense.shape)
-        rows, columns = np.nonzero(given) if isinstance(given, np.ndarray | list) else pb.nonzero(dense)
-        given = dense[pb.asarray(rows), pb.asarray(columns)], (rows, columns)
+        given = _nonzeros(name, given, dense)
     elif all(isinstance(size, int | np.integer) for size in given):
         shape, given = as_matrix_shape(name, given), (pb.zeros(0, dtype=dtype), np.zeros((2, 0), int))
     data = pb.asarray(given[0])

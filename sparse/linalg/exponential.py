@@ -152,7 +152,7 @@ def expm_multiply(
             A = functools.partial(A.dot)
         apply, space = square_operator(name, A, B, "B", complex_valued=is_complex(times.dtype))
         x = space.pack(B)
-        if not x.size:
+        if not (x.size and times.size):
             states = pb.zeros((len(times), *x.shape), dtype=x.dtype)
         else:
             centre, radius = _centre_and_radius(lambda v: pb.stop_gradient(apply(v)), x)

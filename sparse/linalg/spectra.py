@@ -46,6 +46,10 @@ _UNRESOLVED = Failure(
     "svds: some values are so far below the largest that they or their vectors are not resolved; lower k, or "
     "use pb.linalg.svd_truncated",
 )
+_ENDS_MEET = Failure(
+    pb.DegenerateSpectrumWarning,
+    "eigsh: both ends reach into one multiplet, so their vectors may not be orthogonal; use 'LA' or 'SA'",
+)
 _TIE_BREAK = 1e-3  # by which earlier entries are favoured, where several are the largest
 
 
@@ -228,6 +232,9 @@ def eigsh(
             high = request._replace(k=k - k // 2, which="LA")
             requests = [request._replace(k=k // 2, which="SA"), high] if k > 1 else [high]
         values, rows = map(pb.concat, zip(*(_hermitian_pairs(r, pencil, sigma) for r in requests)))
+        if len(requests) == 2:
+            met = abs(values[k // 2] - values[k // 2 - 1]) <= _ROUNDINGS * eps(values) * pb.max(abs(values))
+            rows = guard(rows, met, _ENDS_MEET)
         if sigma is not None:
             order = pb.argsort(values)
             values, rows = _clear_of("eigsh", sigma, values[order], rows[order])

@@ -232,3 +232,7 @@ def test_expm_multiply_never_runs_a_decay_backwards(start, stop, device):
     found = expm_multiply(pb.asarray(turn * rates @ turn.T), pb.asarray(b), start, stop, 4)
     for t, state in zip(times, found):
         assert_close(state, turn * np.exp(t * rates) @ turn.T @ b, 1e-11)
+
+
+def test_expm_multiply_at_no_times(device):
+    assert expm_multiply(pb.eye(2), pb.ones(2), 0, 1, 0).shape == (0, 2)

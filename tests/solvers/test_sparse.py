@@ -209,3 +209,23 @@ def test_kernels_compile():
     import pullback.sparse.cuda  # noqa: F401
 
     pb.gpu.catalogue.check("sparse.")
+
+
+def test_the_zeros_of_a_dense_matrix_keep_their_derivatives_or_warn(device):
+    def field(h):
+        return pb.eye(2) + h * pb.asarray([[0.0, 1], [1, 0]])
+
+    for f, slope in (
+        (lambda h: sparse.kron(field(h), sparse.eye_array(3)).sum(), 6.0),
+        (lambda h: sparse.linalg.spsolve(field(h), pb.ones(2)).sum(), -2.0),
+    ):
+        assert_close((pb.grad(f)(0.0), pb.jit(pb.grad(f))(0.0)), (slope, slope))
+    with pytest.warns(RuntimeWarning, match="csr_array leaves out the zeros"):
+        float(pb.grad(lambda h: sparse.csr_array(field(h)).sum())(0.0))
+    constant = pb.eye(2)
+    assert pb.jit(lambda: sparse.kron(constant, sparse.csr_array(constant)))().nnz == 4
+
+
+def test_indexing_names_the_way_out():
+    with pytest.raises(pb.DTypeError, match="todense"):
+        sparse.eye_array(3)[0]

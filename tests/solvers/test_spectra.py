@@ -239,3 +239,8 @@ def test_a_shift_on_an_eigenvalue_warns(solver, device):
     differences = np.diff(np.eye(30), axis=0)
     with pytest.warns(RuntimeWarning, match="sigma is so near"):
         solver(pb.asarray(differences.T @ differences), 3, sigma=-1e-13, return_eigenvectors=False).tolist()
+
+
+def test_both_ends_in_one_multiplet_warn(device):
+    with pytest.warns(pb.DegenerateSpectrumWarning, match="both ends"):
+        eigsh(pb.asarray(np.diag([0.0, 0, 0, 0, 1])), 4, which="BE")[1].tolist()

@@ -6,7 +6,7 @@ whose own derivative is the same equation again. A decomposition only serves to 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import NamedTuple
 
 import pullback as pb
@@ -119,6 +119,9 @@ def spectral_projector(
     name = "spectral_projector"
     h = hermitian(as_lower(name, a, UPLO))
     n = h.shape[-1]
+    for option, ends in (("subset_by_index", subset_by_index), ("subset_by_value", subset_by_value)):
+        if ends is not None and not (isinstance(ends, Sized) and len(ends) == 2):
+            raise pb.ArgumentError(f"{name}: {option} must be a pair of ends; got {ends!r}")
     if subset_by_value is not None and subset_by_index is None:
         low, high = subset_by_value
         if isinstance(low, int | float) and isinstance(high, int | float) and not low < high:

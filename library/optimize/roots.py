@@ -236,7 +236,9 @@ def root(
 
         def tangent_solve(g: Map, y: Tensor) -> Tensor:
             if dense:
-                return pb.linalg.solve(_finite(pb.jacfwd(g)(pb.zeros_like(start))), y)
+                jacobian = pb.jacfwd(g)(pb.zeros_like(start))
+                known = pb.where(pb.all(pb.isfinite(jacobian)), 1, math.nan).astype(y.dtype)
+                return known * pb.linalg.solve(_finite(jacobian), y)
             return gmres(g, y, rtol=eps**0.75, restart=_DIRECTIONS)[0]  # type: ignore[no-any-return]
 
         eps = _eps(start)

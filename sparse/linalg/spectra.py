@@ -24,7 +24,7 @@ from pullback.sparse.linalg.operators import (
     square_operator,
     tensors_in,
 )
-from pullback.sparse.linalg.subspaces import invariant_subspace, on_rows
+from pullback.sparse.linalg.subspaces import invariant_subspace, is_skew, on_rows
 from pullback.sparse.linalg.vectors import eps, noise, unit_of
 from pullback.sparse.ops import family
 
@@ -84,7 +84,9 @@ def _flat(f: Map, space: Space) -> Map:
 def _inverse(name: str, f: Map, matrix: Any, given: Map | None, like: Spec, hermitian: bool) -> Map:
     """The inverse of `f`: as `given`, by factoring its `matrix` if it has one, or else by iteration."""
     if given is None and isinstance(matrix, Tensor):
-        factors = pb.linalg.lu_factor(pb.stop_gradient(matrix).astype(like.dtype))
+        lu, pivots = pb.linalg.lu_factor(pb.stop_gradient(matrix).astype(like.dtype))
+        message = f"{name}: A - sigma * M, or M, is singular; move sigma off the spectrum"
+        factors = guard(lu, pb.any(pb.diagonal(lu) == 0), Failure(pb.LinAlgError, message)), pivots
 
     def solve(g: Map, y: Tensor) -> Tensor:
         if given:
@@ -191,6 +193,10 @@ def _hermitian_pairs(request: _Request, pencil: _Pencil, sigma: Any) -> tuple[Te
         values, rotation = _passed_on(pb.linalg.eigh, block)
         return values if sigma is None else (1 / values + sigma).astype(values.dtype), rotation.T @ basis
     stiffness, mass = (basis.conj() @ on_rows(f, basis).T for f in (pencil.a, pencil.m))
+    skew = is_skew(pencil.a, pencil.like) | is_skew(pencil.m, pencil.like)
+    stiffness = guard(stiffness, skew, Failure(pb.ArgumentError, "eigsh: A or M is not Hermitian; use eigs"))
+    indefinite = pb.linalg.eigvalsh(finite(mass.detach()))[0] < 0
+    mass = guard(mass, indefinite, Failure(pb.LinAlgError, "eigsh: M is not positive definite; use eigs"))
     whitening = pb.linalg.inv(pb.linalg.cholesky((mass + mass.mH) / 2))
     values, rotation = _passed_on(pb.linalg.eigh, whitening @ ((stiffness + stiffness.mH) / 2) @ whitening.mH)
     return values, (whitening.mH @ rotation).T @ basis
@@ -229,6 +235,9 @@ def eigsh(
         request = _Request("eigsh", k, which, ncv, maxiter, tol)
         requests = [request]
         if which == "BE":
+            request._replace(which="LA", ncv=None).search(
+                _OF_HERMITIAN, pencil.like.size, True
+            )  # checks the whole k
             high = request._replace(k=k - k // 2, which="LA")
             requests = [request._replace(k=k // 2, which="SA"), high] if k > 1 else [high]
         values, rows = map(pb.concat, zip(*(_hermitian_pairs(r, pencil, sigma) for r in requests)))

@@ -185,6 +185,14 @@ def _with_derivatives(
     return attached(space, found, left_out, consts)
 
 
+def is_skew(f: Map, like: Spec) -> Tensor:
+    """Whether a pair of vectors shows that `f` is not Hermitian."""
+    u, v = noise(like, 0), noise(like, 1)
+    fu, fv = pb.stop_gradient((f(u), f(v)))
+    skew: Tensor = abs(pb.vdot(v, fu) - pb.vdot(fv, u)) > eps(like) ** 0.5 * norm(fu)
+    return skew
+
+
 def invariant_subspace(
     name: str, search: Search, operator: Map, like: Spec, v0: Tensor | None, count: int, real: bool = False
 ) -> Subspace:
@@ -192,19 +200,14 @@ def invariant_subspace(
 
     Its basis is complex, unless the operator is real, and is Hermitian or has `real` eigenvalues.
     """
-    u, v = noise(like, 0), noise(like, 1)
-    image = pb.stop_gradient(operator(u))
-    unit = unit_of(image)
+    unit = unit_of(operator(noise(like, 0)))
     work = like if search.hermitian else like.with_dtype(complex_of(like.dtype))
 
     def scaled(x: Tensor) -> Tensor:
         return operator(x) * (1 / unit)
 
     apply = by_parts(lambda x: pb.stop_gradient(scaled(x)), like.dtype)
-    skew = pb.asarray(False)
-    if search.hermitian:
-        image = image / unit
-        skew = abs(pb.vdot(v, image) - pb.vdot(apply(v), u)) > eps(like) ** 0.5 * length(image)
+    skew = is_skew(apply, like) if search.hermitian else pb.asarray(False)
     start = noise(work, 2)
     if v0 is not None:  # a little noise, in case it is orthogonal to what is wanted
         v0 = pb.stop_gradient(v0)

@@ -154,3 +154,10 @@ def test_a_solve_and_its_derivatives_share_one_unbatched_factorization():
 def test_multi_dot_takes_the_cheapest_order():
     program = pb.make_program(lambda *xs: la.multi_dot(xs), np.ones((9, 2)), np.ones((2, 9)), np.ones((9, 1)))
     assert "[9,9]" not in str(program)
+
+
+@pytest.mark.parametrize("option", ["subset_by_index", "subset_by_value"])
+@pytest.mark.parametrize("value", [1, (1,)])
+def test_a_subset_needs_both_its_ends(option, value):
+    with pytest.raises(pb.ArgumentError, match=f"spectral_projector: {option} must be a pair"):
+        la.spectral_projector(pb.eye(3), **{option: value})

@@ -75,3 +75,10 @@ def test_a_singular_root_at_zero_that_outlasts_the_steps():
         ]
 
     assert abs(root(powell, [3.0, -1, 0, 1]).x).max() < 1e-12
+
+
+def test_an_infinite_partial_is_not_taken_for_zero():
+    def first(a):
+        return root(lambda x: [pb.sqrt(x[0]) + x[1] - a, x[0] + x[1] - 2 * a], pb.zeros(2)).x[0]
+
+    assert pb.isnan(pb.grad(first)(0.0))

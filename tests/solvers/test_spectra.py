@@ -244,3 +244,21 @@ def test_a_shift_on_an_eigenvalue_warns(solver, device):
 def test_both_ends_in_one_multiplet_warn(device):
     with pytest.warns(pb.DegenerateSpectrumWarning, match="both ends"):
         eigsh(pb.asarray(np.diag([0.0, 0, 0, 0, 1])), 4, which="BE")[1].tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        (
+            {"A": np.triu(np.ones((4, 4))) + np.diag([0, 1, 2, 3]), "M": np.eye(4)},
+            pb.ArgumentError,
+            "not Hermitian",
+        ),
+        ({"M": np.diag([1.0, 1, 1, -1])}, pb.LinAlgError, "eigsh: M is not positive definite"),
+        ({"sigma": 0}, pb.LinAlgError, "eigsh: A - sigma \\* M, or M, is singular"),
+        ({"k": 5, "which": "BE"}, pb.ArgumentError, "k <= 4"),
+    ],
+)
+def test_eigsh_names_what_is_wrong_with_its_problem(options, error, message):
+    with pytest.raises(error, match=message):
+        eigsh(**{"A": np.diag([0.0, 1, 2, 3]), "k": 1, **options})

@@ -356,7 +356,7 @@ def fuse(program: Program, target: Target, scalars: frozenset[int]) -> Program:
                 emit_aliases(alias.inputs)
                 equations.append(alias)
 
-    for step in merged(fuser.steps[::-1], fuser.aliases, program.outputs):
+    for step in merged(fuser.steps[::-1], [*fuser.aliases.values()][::-1], program.outputs):
         equation = lower(step, set(by_value.values())) if isinstance(step, Group) else step
         emit_aliases(equation.inputs)
         equations.append(equation)

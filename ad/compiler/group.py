@@ -60,12 +60,24 @@ class Group:
     def count(self, dims: Sequence[int]) -> int:
         return math.prod(self.sizes[dim] for dim in dims)
 
+    def _fits(self, weight: int, ops: int, buffers: int) -> bool:
+        target = self.target
+        return weight <= target.max_nodes and ops <= target.max_ops and buffers <= target.max_buffers
+
+    def _can_reduce(self, reductions: int, held: int, strided: bool) -> bool:
+        """Whether one kernel can make these reductions within a row, and hold these bytes of column sums."""
+        clash = reductions and held and (strided or held > self.target.max_held_bytes)
+        return reductions <= self.target.max_reductions and not clash
+
     def has_room(self, weight: int) -> bool:
-        return (
-            self.weight + weight <= self.target.max_nodes
-            and self.ops < self.target.max_ops
-            and len(self.wanted) + len(self.results) < self.target.max_buffers
-        )
+        """For one more op, and one more buffer."""
+        return self._fits(self.weight + weight, self.ops + 1, len(self.wanted) + len(self.results) + 1)
+
+    def has_room_for(self, other: Group) -> bool:
+        buffers = len(self.wanted | other.wanted) + len(self.results) + len(other.results)
+        fits = self._fits(self.weight + other.weight, self.ops + other.ops, buffers)
+        strided = self.strided or other.strided
+        return fits and self._can_reduce(self.reductions + other.reductions, self.held + other.held, strided)
 
     def split(self, columns: tuple[int, ...]) -> bool:
         """Make `columns` the dimensions within a row, if no others are."""
@@ -83,9 +95,9 @@ class Group:
     def reduce_rows(self, columns: tuple[int, ...], strided: bool) -> bool:
         """Take on a reduction within each row, if that suits."""
         rows, width = self.count(self.others(columns)), self.count(columns)
-        if self.reductions >= self.target.max_reductions or not self.target.suits_rows(rows, width, strided):
+        if not self.target.suits_rows(rows, width, strided):
             return False
-        if (self.held and (strided or self.held > self.target.max_held_bytes)) or not self.split(columns):
+        if not (self._can_reduce(self.reductions + 1, self.held, strided) and self.split(columns)):
             return False
         self.reductions += 1
         self.strided |= strided
@@ -94,9 +106,7 @@ class Group:
     def reduce_columns(self, columns: tuple[int, ...], nbytes: int) -> bool:
         """Take on a reduction over the rows, with a result of `nbytes`, if that suits."""
         held = self.held + max(nbytes, 4 * self.count(columns)) * 2
-        if (self.reductions and (self.strided or held > self.target.max_held_bytes)) or not self.split(
-            columns
-        ):
+        if not (self._can_reduce(self.reductions, held, self.strided) and self.split(columns)):
             return False
         self.held = held
         return True

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pullback.compiler.addressing import ZERO, Affine, Index, along, flat
 from pullback.compiler.assembly import Part
 from pullback.compiler.group import Group
+from pullback.compiler.storage import reshape_roots
 from pullback.core.program import Atom, Equation, Var
 from pullback.ops import views
 
@@ -40,22 +41,6 @@ def _renaming(reader: Group, index: Index, writer: Group, at: Index) -> Renaming
     return dims if complete and all(reader.sizes[d] == writer.sizes[dims[d]] for d in dims) else None
 
 
-def _has_room(writer: Group, reader: Group, columns: tuple[int, ...] | None) -> bool:
-    target = writer.target
-    buffers = len(writer.wanted | reader.wanted) + len(writer.results) + len(reader.results)
-    reductions, held = writer.reductions + reader.reductions, writer.held + reader.held
-    strided = writer.strided or reader.strided
-    if None not in (columns, writer.columns) and columns != writer.columns:
-        return False
-    return (
-        writer.weight + reader.weight <= target.max_nodes
-        and writer.ops + reader.ops <= target.max_ops
-        and buffers <= target.max_buffers
-        and reductions <= target.max_reductions
-        and not (reductions and held and (strided or held > target.max_held_bytes))
-    )
-
-
 def _absorb(writer: Group, reader: Group, reads: Sequence[tuple[Atom, Index | None]]) -> bool:
     """Give the reader's work to the writer, whose results it `reads`, if that is possible."""
     written: dict[Atom, Index] = {r.var: r.at for r in writer.results if not (r.reducer or r.pick)}
@@ -67,7 +52,9 @@ def _absorb(writer: Group, reader: Group, reads: Sequence[tuple[Atom, Index | No
         return False
     columns = None if reader.columns is None else tuple(dims[dim] for dim in reader.columns)
     # Sums of columns are laid out in the order of the dimensions.
-    if not _has_room(writer, reader, columns) or list(columns or ()) != sorted(columns or ()):
+    if columns is not None and (writer.columns not in (None, columns) or list(columns) != sorted(columns)):
+        return False
+    if not writer.has_room_for(reader):
         return False
 
     for member in reversed(reader.members):
@@ -116,13 +103,12 @@ def _pick(writer: Group, reader: Group, reads: Sequence[tuple[Atom, Index | None
     return True
 
 
-def merged(steps: Sequence[Step], aliases: Mapping[Var, Equation], outputs: Collection[Atom]) -> list[Step]:
+def merged(steps: Sequence[Step], aliases: Sequence[Equation], outputs: Collection[Atom]) -> list[Step]:
     """The steps, in order, with each kernel inside the last one that it waits for, where that can be."""
+    roots = reshape_roots(aliases)
 
     def root(atom: Atom) -> Atom:
-        while isinstance(atom, Var) and atom in aliases:
-            atom = aliases[atom].inputs[0]
-        return atom
+        return roots.get(atom, atom)
 
     kept: list[Step] = []
     writers: dict[Atom, int] = {}

@@ -9,7 +9,6 @@ before their turn, the program's own order leads instead.
 from __future__ import annotations
 
 import heapq
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -45,14 +44,12 @@ def _kind(equation: Equation) -> Hashable:
 
 def _peak_bytes(program: Program) -> int:
     """The most that its values take at once, in the program's own order."""
-    last = {x: step for step, equation in enumerate(program.equations) for x in equation.inputs}
-    last.update(dict.fromkeys(program.outputs, len(program.equations)))
-    changes = [0] * (len(program.equations) + 2)
-    for step, equation in enumerate(program.equations):
-        for y in equation.outputs:
-            changes[step] += y.spec.nbytes
-            changes[last.get(y, step) + 1] -= y.spec.nbytes
-    return max(itertools.accumulate(changes))
+    given, held, peak = {*program.inputs, *program.constants}, 0, 0
+    for equation, dead in zip(program.equations, program.last_uses):
+        held += sum(y.spec.nbytes for y in equation.outputs)
+        peak = max(peak, held)
+        held -= sum(x.spec.nbytes for x in dead if x not in given)
+    return peak
 
 
 class _Agenda:
@@ -159,9 +156,11 @@ def group_steps(program: Program, target: GroupTarget) -> Program:
     """An equal program in which independent small steps of one kind are one `grouped` op."""
     if len(program.equations) < 2 or not target.groups.elements:
         return program
+    if not (agenda := _Agenda(program.equations, target.groups)).has_candidates():
+        return program
     ahead = min(target.groups.ahead_bytes, max(_ALWAYS_AHEAD, _peak_bytes(program) // _AHEAD_SHARE))
-    agenda = _Agenda(program.equations, target.groups._replace(ahead_bytes=ahead))
-    if not agenda.has_candidates() or len(order := list(agenda)) == len(program.equations):
+    agenda.limits = target.groups._replace(ahead_bytes=ahead)
+    if len(order := list(agenda)) == len(program.equations):
         return program
     equations = [_joined([program.equations[step] for step in steps]) for steps in order]
     return Program(program.inputs, program.constants, equations, program.outputs)

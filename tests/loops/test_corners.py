@@ -108,3 +108,12 @@ def test_corner(name, backend):
     wanted = [*pb.tree.leaves(carry), *(np.stack([np.asarray(y) for y in column]) for column in zip(*ys))]
     for a, b in zip(got, wanted, strict=True):
         np.testing.assert_allclose(a, np.asarray(b), rtol=1e-10, atol=1e-13, strict=True)
+
+
+def test_a_scan_may_compute_again_all_that_a_map_gave_it(backend):
+    def f(rows):
+        return pb.scan(lambda total, row: (0.5 * total + row, None), pb.zeros(8), pb.map(pb.square, rows))[0]
+
+    rows = normal(10_000, 8)
+    got = pb.jit(f)(pb.asarray(rows, device=backend)).to_device("cpu")
+    np.testing.assert_allclose(got, 0.5 ** np.arange(len(rows))[::-1] @ rows**2)

@@ -107,4 +107,5 @@ def recomputing(program: Program, least: int) -> Program:
             )
             if apart and (pair := _recomputed(equations[position], second, own, least)):
                 equations[position], equations[reader] = pair
-    return Program(program.inputs, program.constants, equations, program.outputs)
+    # A first scan may have nothing left to give.
+    return Program(program.inputs, program.constants, equations, program.outputs).pruned()

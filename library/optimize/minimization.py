@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,13 +12,17 @@ from numpy.typing import NDArray
 
 import pullback as pb
 from pullback import Tensor, tree
-from pullback.extend import Progress, following, is_inexact, ravel_real
+from pullback.extend import Progress, following, is_eager, is_inexact, ravel_real
 
 Vector = NDArray[np.float64]
 
 _WITHOUT_GRADIENT = ("nelder-mead", "powell", "cobyla", "cobyqa")
 _WITH_PRODUCTS = ("newton-cg", "trust-ncg", "trust-krylov", "trust-constr")
 _WITH_HESSIAN = ("dogleg", "trust-exact")
+_NO_DERIVATIVE = (
+    "minimize has no derivative in what fun is given or closes over, so that is dropped; for one, use "
+    "optimize.root of the gradient, or else pass those values through stop_gradient"
+)
 
 
 def _to_host(x: Tensor) -> Vector:
@@ -130,6 +135,8 @@ def minimize(
 
     def evaluate(v: Vector, carried: Any) -> _Point:
         (value, aux), slope = value_and_slope(upload(v), carried)
+        if not (trials.best or is_eager([value])):
+            warnings.warn(_NO_DERIVATIVE, RuntimeWarning, stacklevel=2)
         return _Point(v, _to_host(value).item(), None if slope is None else _to_host(slope), aux)
 
     def product(v: Vector, t: Vector) -> Vector:

@@ -93,3 +93,14 @@ def test_an_idle_last_iteration_does_not_hide_the_failures_before_it():
         return pb.where(x[0] > 1, x[0] ** 2 + (x[1] - 3) ** 2, np.nan)
 
     assert not pb.optimize.minimize(loss, np.array([3.0, 0]), method="SLSQP").success
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_derivative_through_it_is_not_dropped_in_silence(jit):
+    def best(target):
+        return pb.optimize.minimize(distance, np.ones(3), (target,), jit=jit).x.sum()
+
+    for slope in (pb.grad, pb.jacfwd):
+        with pytest.warns(RuntimeWarning, match="minimize has no derivative"):
+            slope(best)(1.5)
+    assert pb.grad(lambda target: best(pb.stop_gradient(target)))(1.5) == 0

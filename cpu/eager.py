@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy import asarray
 
-from pullback.core.dtypes import bool_
+from pullback.core.dtypes import bool_, int64
 from pullback.core.eager import returning_tensors
 from pullback.core.engine import Apply, BackendKind, Engine, Resize, Signature
 from pullback.core.primitive import AnyOp, Rule
@@ -58,9 +58,6 @@ def any_size(engine: Engine, signature: Signature) -> Resize | None:
     applying = _view if op in _VIEWS else _BY_ARITY.get(len(operands), _general)
     sizeless = isinstance(op, Elementwise | Reduction) or op is views.transpose
     run, shape_of = plan(*operands, **params) if sizeless else None, _shape_rule(signature)
-    if run and not result.ndim:
-        apply = applying(run, op, result, engine)
-        return lambda specs: apply if specs[0].size else None
 
     def resize(specs: Sequence[Spec]) -> Apply | None:
         spec = spec_of(shape_of(specs), result.dtype)
@@ -70,6 +67,9 @@ def any_size(engine: Engine, signature: Signature) -> Resize | None:
         small = spec.size < LARGE and specs[0].size < LARGE
         return apply if small else compiled_when_hot(apply, engine, op, specs, spec, params)
 
+    if run and not result.ndim:
+        whole = applying(run, op, result, engine)
+        return lambda specs: whole if 0 < specs[0].size < LARGE else resize(specs)
     return resize
 
 
@@ -151,11 +151,18 @@ def _general(run: Rule, op: AnyOp, spec: Spec, engine: Engine) -> Apply:
 _BY_ARITY = {1: _unary, 2: _binary}
 
 
+def _suits_numpy(x: Spec, index: Spec) -> bool:
+    """Whether it is a mask, or picks too few elements for a kernel. NumPy checks the bounds itself."""
+    if index.dtype is int64 and x.ndim:
+        return 0 < index.size * x.size < LARGE * x.shape[0]
+    return index.dtype is bool_
+
+
 def select(engine: Engine, x: Tensor, index: Any) -> Tensor | None:
     kind = type(index)
     if kind is int:
         index = index, ...  # or NumPy would give a scalar
-    elif kind is Tensor and index.spec.dtype is bool_ and index.spec.ndim and index.engine is engine:
+    elif kind is Tensor and index.spec.ndim and index.engine is engine and _suits_numpy(x.spec, index.spec):
         index = index.data
     elif kind is tuple and _BASIC.issuperset(map(type, index)):
         index = index if ... in index else (*index, ...)

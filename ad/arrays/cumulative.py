@@ -6,6 +6,7 @@ from pullback.arrays.axes import as_axis, as_shape
 from pullback.arrays.fusing import fusing
 from pullback.arrays.indexing import flat_or_along
 from pullback.arrays.promotion import ArrayLike, accumulating, inexact, operand, promote
+from pullback.arrays.shortcuts import planned
 from pullback.core import dtypes as dt
 from pullback.core.devices import following
 from pullback.core.primitive import Primitive
@@ -49,6 +50,7 @@ def _with_axis(name: str, x: ArrayLike, axis: int | None) -> Tensor:
     return x  # type: ignore[no-any-return]
 
 
+@planned
 def cumulative_sum(
     x: ArrayLike, /, *, axis: int | None = None, dtype: dt.DTypeLike = None, include_initial: bool = False
 ) -> Tensor:
@@ -57,6 +59,7 @@ def cumulative_sum(
     return _running(cumulative.cumulative_sum, x, axis, dtype, 0 if include_initial else None)
 
 
+@planned
 def cumulative_prod(
     x: ArrayLike, /, *, axis: int | None = None, dtype: dt.DTypeLike = None, include_initial: bool = False
 ) -> Tensor:
@@ -65,11 +68,13 @@ def cumulative_prod(
     return _running(cumulative.cumulative_prod, x, axis, dtype, 1 if include_initial else None)
 
 
+@planned
 def cumsum(x: ArrayLike, /, axis: int | None = None, dtype: dt.DTypeLike = None) -> Tensor:
     """The running sum along `axis`; by default, of the flattened `x`."""
     return _running(cumulative.cumulative_sum, x, axis, dtype, None)
 
 
+@planned
 def cumprod(x: ArrayLike, /, axis: int | None = None, dtype: dt.DTypeLike = None) -> Tensor:
     """The running product along `axis`; by default, of the flattened `x`."""
     return _running(cumulative.cumulative_prod, x, axis, dtype, None)

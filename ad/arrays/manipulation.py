@@ -196,6 +196,7 @@ def tile(x: ArrayLike, /, reps: ShapeLike) -> Tensor:
     return y
 
 
+@planned
 def flip(x: ArrayLike, /, axis: Axes = None) -> Tensor:
     """`x` reversed along `axis`; by default, along all."""
     x = operand(x)

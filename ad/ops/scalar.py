@@ -305,9 +305,17 @@ logaddexp = _op(
     partials=[lambda y, a, b: _weight(a, b), lambda y, a, b: _weight(b, a)],
     expand=None,
 )
+
+
+def _numpy_logistic(x: Array) -> Any:
+    if dt.is_complex(x.dtype):
+        return np.exp(np.where(x.real < 0, x, 0)) / (1 + np.exp(np.where(x.real < 0, x, -x)))
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))  # `where` mispredicts its branches
+
+
 logistic = _op(
     "logistic",
-    lambda x: np.exp(np.where(x.real < 0, x, 0)) / (1 + np.exp(np.where(x.real < 0, x, -x))),
+    _numpy_logistic,
     public=False,
     partials=[lambda y, x: 0.25 * sech2(0.5 * x)],
     expand=None,

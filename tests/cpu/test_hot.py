@@ -43,6 +43,7 @@ def long_sums(x):
     [
         lambda x: pb.sum(x, 0),
         long_sums,
+        pb.sum,
         pb.log,
         lambda x: x // 0.01,
         lambda x: pb.hypot(x, x),

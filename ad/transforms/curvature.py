@@ -8,6 +8,7 @@ show what no pattern of ops can: that the diagonal of `h[:, None] - h` stays 0 h
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from pullback.core.program import Atom, Equation, Literal, Program, Var
 from pullback.core.spec import Spec
 from pullback.core.staging import is_literal
 from pullback.core.state import state
-from pullback.core.tensor import Tensor
+from pullback.core.tensor import Tensor, Trace
 from pullback.errors import MissingRuleError
 from pullback.ops import core, kinks, scalar, views
 from pullback.ops.call import call
@@ -39,17 +40,17 @@ _TURN = 0.5**0.5  # its multiples have no period
 _MARKS = kinks.kink, kinks.push, kinks.pull, kinks.probe  # they would warn of the generic directions
 
 
-class Recipe(NamedTuple):
-    """How a tensor follows from some others."""
+class Excerpt(NamedTuple):
+    """The last ops that made a tensor."""
 
     program: Program
     moving: Mask  # the inputs that the first derivative moves
     unknown: Mask  # those that it computed, in ways that the program does not show
 
 
-probed = core.add(Primitive("kink_probed", dtypes=[dt.bool_]))  # (at, *inputs, recipe)
-probed.def_infer(lambda at, *inputs, recipe: at.with_dtype(kinks.LEVEL))
-probed.def_decomposition(lambda at, *inputs, recipe: at.astype(kinks.LEVEL))
+probed = core.add(Primitive("kink_probed", dtypes=[dt.bool_]))  # (at, *inputs, excerpt)
+probed.def_infer(lambda at, *inputs, excerpt: at.with_dtype(kinks.LEVEL))
+probed.def_decomposition(lambda at, *inputs, excerpt: at.astype(kinks.LEVEL))
 
 
 def _is_repeatable(op: AnyOp, params: Params) -> bool:
@@ -76,33 +77,40 @@ def _nearest_steps(last: Result) -> dict[Step, Sequence[Result | Tensor]]:
     return steps
 
 
-def _recipe(last: Result, traced: Dual | Taped) -> tuple[Recipe, list[Tensor]]:
-    """The recipe of `traced`, and its inputs."""
+class _Input(NamedTuple):
+    """Of an excerpt. Those with equal `identity` are one."""
+
+    identity: Hashable
+    value: Tensor
+    moving: bool = True
+    unknown: bool = False
+
+
+def _as_input(x: Result | Tensor, trace: Trace) -> _Input:
+    if isinstance(x, Result):
+        return _Input(x, x.step.values[x.position], unknown=True)
+    if isinstance(x, Taped) and x._trace is trace:
+        return _Input(x.node, x.primal)
+    if isinstance(x, Dual) and x._trace is trace:
+        return _Input((id(x.primal), id(x.tangent)), x.primal)
+    return _Input(id(x), x, moving=False)
+
+
+def _excerpt(last: Result, traced: Dual | Taped) -> tuple[Excerpt, list[Tensor]]:
+    """The ops that made `traced`, and their inputs."""
     steps = _nearest_steps(last)
     atoms: dict[Hashable, Atom] = {}
-    inputs: dict[Var, Tensor] = {}
-    moving, unknown, equations = [], [], []
+    inputs: dict[Var, _Input] = {}
+    equations = []
 
     def atom(x: Result | Tensor) -> Atom:
-        key: Hashable
-        if isinstance(x, Result):
-            key, value, moves = x, x.step.values[x.position], True
-        elif is_literal(x):
+        if isinstance(x, Tensor) and is_literal(x):
             return Literal(x.data, x.spec)
-        else:
-            key, value, moves = id(x), x, False
-            if isinstance(x, Dual | Taped) and x._trace is traced._trace:  # an argument, or a twin of one
-                key, value, moves = (
-                    x.node if isinstance(x, Taped) else (id(x.primal), id(x.tangent)),
-                    x.primal,
-                    True,
-                )
-        if key not in atoms:
-            atoms[key] = var = Var(value.spec)
-            inputs[var] = value
-            moving.append(moves)
-            unknown.append(isinstance(x, Result))
-        return atoms[key]
+        given = _as_input(x, traced._trace)
+        if given.identity not in atoms:
+            atoms[given.identity] = var = Var(given.value.spec)
+            inputs[var] = given
+        return atoms[given.identity]
 
     for step in sorted(steps, key=lambda step: step.number):
         operands = tuple(map(atom, steps[step]))
@@ -114,8 +122,8 @@ def _recipe(last: Result, traced: Dual | Taped) -> tuple[Recipe, list[Tensor]]:
             equations.append(Equation(step.op, operands, results, step.params))
     output = atom(last)
     atom(traced.primal)  # never read, but the second derivative reaches it even if all else is unknown
-    recipe = Recipe(Program([*inputs], {}, equations, [output]), tuple(moving), tuple(unknown))
-    return recipe, [*inputs.values()]
+    _, values, moving, unknown = zip(*inputs.values())
+    return Excerpt(Program([*inputs], {}, equations, [output]), moving, unknown), list(values)
 
 
 @kinks.probe.def_form
@@ -125,27 +133,26 @@ def _first_derivative(x: Tensor, at: Tensor) -> Tensor | None:
     last = made(x, x._trace)
     if not isinstance(last, Result) or kinks.is_nowhere(at):
         return at.astype(kinks.LEVEL)
-    recipe, inputs = _recipe(last, x)
-    return probed(at, *inputs, recipe=recipe)
+    excerpt, inputs = _excerpt(last, x)
+    return probed(at, *inputs, excerpt=excerpt)
 
 
-def _is_linear(op: AnyOp, moving: Sequence[int]) -> bool:
-    groups = (range(arg, arg + 1) if isinstance(arg, int) else arg for arg in op.transpose_rules)
-    return any(all(i in group for i in moving) for group in groups)
+def _is_linear(step: Step, operands: Sequence[Result | Tensor], trace: Trace) -> bool:
+    moving = [i for i, x in enumerate(operands) if _as_input(x, trace).moving]
+    rules = (range(arg, arg + 1) if isinstance(arg, int) else arg for arg in step.op.transpose_rules)
+    return any(all(i in covered for i in moving) for covered in rules)
 
 
 def _is_curved(x: Tensor) -> bool:
-    """Whether some op that made it is not linear."""
-    if not isinstance(x, Dual | Taped) or not isinstance(last := made(x, x._trace), Result):
+    """Whether some op that made it is not linear, or is not known."""
+    last = made(x, x._trace) if isinstance(x, Dual | Taped) else x
+    if not isinstance(last, Result):
         return False
     steps = _nearest_steps(last)
-    for step, operands in steps.items():
-        moving = [i for i, x_i in enumerate(operands) if isinstance(x_i, Result) or x_i._trace is x._trace]
-        if not _is_linear(step.op, moving) or any(
-            isinstance(y, Result) and y.step not in steps for y in operands
-        ):
-            return True
-    return not steps
+    reached = [last, *itertools.chain(*steps.values())]
+    if any(isinstance(y, Result) and y.step not in steps for y in reached):
+        return True
+    return not all(_is_linear(step, operands, x._trace) for step, operands in steps.items())
 
 
 def _call(otherwise: Rule | None, *operands: Tensor, program: Program) -> Sequence[Tensor] | None:
@@ -159,11 +166,11 @@ call.def_form(functools.partial(_call, call.form_rule))
 
 
 @probed.def_batch
-def _batch(batched: Mask, at: Tensor, *inputs: Tensor, recipe: Recipe) -> Tensor:
+def _batch(batched: Mask, at: Tensor, *inputs: Tensor, excerpt: Excerpt) -> Tensor:
     size = next(len(x) for x, b in zip((at, *inputs), batched) if b)
-    program = batch_program(recipe.program, tuple(batched[1:]), size, (True,))[0]
+    program = batch_program(excerpt.program, tuple(batched[1:]), size, (True,))[0]
     everywhere = at if batched[0] else views.broadcast(at, shape=(size, *at.shape))
-    return probed(everywhere, *inputs, recipe=recipe._replace(program=program))
+    return probed(everywhere, *inputs, excerpt=excerpt._replace(program=program))
 
 
 def _generic(spec: Spec, seed: int) -> Tensor:
@@ -215,8 +222,8 @@ def _bends(program: Program, first: Mask, second: Mask, unknown: Mask) -> Progra
     return found if found.outputs else None
 
 
-def _second_derivative(active: Sequence[bool], at: Tensor, *inputs: Tensor, recipe: Recipe) -> Tensor:
-    bends = _bends(recipe.program, recipe.moving, tuple(active[1:]), recipe.unknown)
+def _second_derivative(active: Sequence[bool], at: Tensor, *inputs: Tensor, excerpt: Excerpt) -> Tensor:
+    bends = _bends(excerpt.program, excerpt.moving, tuple(active[1:]), excerpt.unknown)
     levels = at.astype(kinks.LEVEL)
     if bends is None:
         return levels
@@ -229,10 +236,10 @@ def _second_derivative(active: Sequence[bool], at: Tensor, *inputs: Tensor, reci
 
 
 @probed.def_joint_jvp
-def _jvp(tangents: Sequence[Tensor | None], *operands: Tensor, recipe: Recipe) -> tuple[Tensor, None]:
-    return _second_derivative(present(tangents), *operands, recipe=recipe), None
+def _jvp(tangents: Sequence[Tensor | None], *operands: Tensor, excerpt: Excerpt) -> tuple[Tensor, None]:
+    return _second_derivative(present(tangents), *operands, excerpt=excerpt), None
 
 
 @probed.def_vjp
-def _vjp(active: Mask, *operands: Tensor, recipe: Recipe) -> tuple[Tensor, Any]:
-    return _second_derivative(active, *operands, recipe=recipe), lambda _: [None] * len(operands)
+def _vjp(active: Mask, *operands: Tensor, excerpt: Excerpt) -> tuple[Tensor, Any]:
+    return _second_derivative(active, *operands, excerpt=excerpt), lambda _: [None] * len(operands)

@@ -15,17 +15,14 @@ from typing import NamedTuple
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import Equation, HigherOrderPrimitive, is_complex, ops
+from pullback.extend import Equation, HigherOrderPrimitive, Spec, is_inexact, ops
 
 _MAX_SIZE = 64  # elements of a value that is looked at; more pulses than this leave no long gaps
 _RATIO, _RUNGS = 4.0, 16  # of the distances from a candidate, which go from 1e-9 of the span to all of it
 _LEVEL = 0.1  # of a peak's height, within which a value has fallen off
 _AHEAD, _BEHIND = 0.5, 2.0  # of its distance from a pulse, that a step may cover
 
-_SHIFTS = frozenset(["add", "subtract"])
-_THRESHOLDS = frozenset(["less", "less_equal", "maximum", "minimum"])
-_LINEAR = frozenset([*_SHIFTS, "negative", "cast", "broadcast", "reshape", "slice", "concatenate"])
-_WAVES = frozenset([*_LINEAR, "multiply", "square", "sin", "cos", "complex"])  # they make no pulse alone
+_THRESHOLDS = ops.less, ops.less_equal, ops.maximum, ops.minimum
 
 
 class _Kind(enum.IntEnum):
@@ -51,11 +48,21 @@ class Pulses(NamedTuple):
         return pb.min(pb.maximum(self.widths, pb.maximum(_AHEAD * gaps, -_BEHIND * gaps)))
 
 
-def _kind(name: str, kinds: Sequence[_Kind]) -> _Kind:
-    scales = (name == "multiply" and not min(kinds)) or (name == "divide" and not kinds[1])
-    if not any(kinds) or scales or name in _LINEAR:
-        return max(kinds, default=_Kind.CONSTANT)
-    return max(*kinds, _Kind.WAVE) if name in _WAVES else _Kind.OTHER
+@functools.cache
+def _wave_ops() -> frozenset[object]:
+    """Those that make no pulse by themselves."""
+    sample = pb.make_program(lambda t: pb.sin(t) * pb.cos(t) ** 2, Spec((), pb.float64))
+    return frozenset(equation.op for equation in sample.equations)
+
+
+def _kind(equation: Equation, kinds: Sequence[_Kind]) -> _Kind:
+    moving = {i for i, kind in enumerate(kinds) if kind}
+    if not moving:
+        return _Kind.CONSTANT
+    linear = ({arg} if isinstance(arg, int) else arg for arg in equation.op.transpose_rules)
+    if is_inexact(equation.outputs[0].spec.dtype) and any(all(i in args for i in moving) for args in linear):
+        return max(kinds)
+    return max(*kinds, _Kind.WAVE) if equation.op in _wave_ops() else _Kind.OTHER
 
 
 class _Drive:
@@ -76,13 +83,14 @@ class _Drive:
         if len(known) < len(given) or op.has_effects(params):
             return [None] * len(equation.outputs)
         operands, kinds = [x.tensor for x in known], [x.kind for x in known]
-        results, kind = op.unpack(op(*operands, **params)), _kind(op.name, kinds)
+        results, kind = op.unpack(op(*operands, **params)), _kind(equation, kinds)
         if kind is _Kind.OTHER:
             self.shapes += [y for y in results if 0 < y.size <= _MAX_SIZE]
-        places = op.name in _SHIFTS | _THRESHOLDS and max(kinds) is _Kind.LINEAR
-        if places and results[0].size <= _MAX_SIZE and not is_complex(operands[0].dtype):
-            a, b = (x.astype(pb.float64) for x in operands)
-            self.lines.append(a + b if op.name == "add" else a - b)
+        if max(kinds, default=None) is _Kind.LINEAR and results[0].size <= _MAX_SIZE:
+            if op in _THRESHOLDS:
+                self.lines.append(operands[0] - operands[1])
+            elif kind is _Kind.LINEAR and len(operands) > 1 and 0 not in op.transpose_rules:
+                self.lines.append(results[0])  # a sum; a product or a view keeps the zeros that it is given
         return [_Value(y, kind) for y in results]
 
 

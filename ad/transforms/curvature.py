@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -189,14 +189,37 @@ def _quietly(equation: Equation, operands: Sequence[Tensor]) -> Sequence[Tensor]
     return op.unpack(run(*operands, **params))
 
 
+def _last_scalings(program: Program) -> set[Atom]:
+    """The products and quotients through which alone their operands reach the output."""
+    uses = Counter(x for equation in program.equations for x in equation.inputs)
+    wanted, found = set(program.outputs), set[Atom]()
+    for op, inputs, outputs, _ in reversed(program.equations):
+        if op in (scalar.multiply, scalar.divide) and outputs[0] in wanted:
+            found.add(outputs[0])
+            wanted.update(x for x in inputs if uses[x] == 1)
+    return found
+
+
+def _held_beside(x: Tensor, other: Tensor) -> Tensor:
+    """A factor, held still where only the other is 0. If that one moves, the product's own tangent tells."""
+    return scalar.where(kinks.is_zero(other) & ~kinks.is_zero(x), scalar.stop_gradient(x), x)
+
+
 @per_program
 def _bends(program: Program, first: Mask, second: Mask, unknown: Mask) -> Program | None:
     """From its inputs to where the output has a second derivative in the `first` and `second` of them.
 
     None if it has none anywhere. The `unknown` inputs may have one themselves.
     """
-    count, specs = len(first), program.input_specs
-    evaluate = functools.partial(program.evaluate, apply=_quietly)
+    count, specs, scalings = len(first), program.input_specs, _last_scalings(program)
+
+    def apply(equation: Equation, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        if equation.outputs[0] in scalings:
+            a, b = operands
+            operands = _held_beside(a, b), _held_beside(b, a)
+        return _quietly(equation, operands)
+
+    evaluate = functools.partial(program.evaluate, apply=apply)
 
     def directions(number: int, mask: Mask) -> list[Tensor | None]:
         wanted = (moves and is_inexact(spec) for moves, spec in zip(mask, specs))

@@ -44,6 +44,8 @@ CURVED = {
     "determinant": lambda x: abs(pb.linalg.det(pb.diag(x))),
     "matrix product": lambda x: pb.linalg.norm(pb.diag(x) @ pb.asarray(WEIGHTS) @ pb.diag(x)),
     "solve": lambda x: abs(pb.linalg.solve(pb.eye(2) + pb.diag(x), x) - x)[0],
+    "product of zeros": lambda x: abs(x[0] * x[1] / pb.exp(x[0])),
+    "product that cancels": lambda x: abs(2 * (x[0] * pb.exp(x[1]) - x[0])),
     "far square": lambda x: abs(layers(x * x, 6))[0],
     "very far square": lambda x: abs(layers(x * x, 40))[0],
     "under a written-out norm": lambda x: pb.sqrt(pb.sum((pb.cos(x) - pb.cos(x[::-1])) ** 2)),
@@ -87,6 +89,10 @@ STILL = {
     "distances in jit": (
         lambda x: pb.jit(distances)(pb.exp(x)),
         lambda x: 2 * pb.hypot(*pb.subtract(*pb.exp(x))),
+    ),
+    "scaled rows in a loop": (
+        lambda x: pb.map(lambda row: pb.linalg.norm(x[0, 0] * (row - x) / x[1], axis=-1), x),
+        lambda x: 2 * pb.linalg.norm(x[0, 0] * (x[0] - x[1]) / x[1]),
     ),
     "repeated row": (lambda x: distances(layers(x[[0, 0]], 2)), lambda x: 0 * x),
     "padding": (lambda x: abs(layers(pb.pad(x, ((0, 1), (0, 0))), 2)), lambda x: abs(layers(x, 2))),

@@ -22,7 +22,8 @@ _RATIO, _RUNGS = 4.0, 16  # of the distances from a candidate, which go from 1e-
 _LEVEL = 0.1  # of a peak's height, within which a value has fallen off
 _AHEAD, _BEHIND = 0.5, 2.0  # of its distance from a pulse, that a step may cover
 
-_THRESHOLDS = ops.less, ops.less_equal, ops.maximum, ops.minimum
+_BOUNDS = ops.maximum, ops.minimum
+_THRESHOLDS = ops.less, ops.less_equal, *_BOUNDS
 
 
 class _Kind(enum.IntEnum):
@@ -37,6 +38,7 @@ class _Kind(enum.IntEnum):
 class _Value(NamedTuple):
     tensor: Tensor
     kind: _Kind
+    unbounded: _Value | None = None  # the linear value that this is, up to a bound
 
 
 class Pulses(NamedTuple):
@@ -65,6 +67,19 @@ def _kind(equation: Equation, kinds: Sequence[_Kind]) -> _Kind:
     return max(*kinds, _Kind.WAVE) if equation.op in _wave_ops() else _Kind.OTHER
 
 
+def _lines(equation: Equation, operands: Sequence[_Value], result: Tensor) -> list[Tensor]:
+    """Linear functions of time whose zeros the op makes special. A product or a view adds none."""
+    op, kinds, xs = equation.op, [x.kind for x in operands], [x.tensor for x in operands]
+    if max(kinds, default=None) is not _Kind.LINEAR:
+        return []
+    if op in _THRESHOLDS:
+        return [xs[0] - xs[1]]
+    if op is ops.searchsorted and xs[0].size * xs[1].size <= _MAX_SIZE:
+        return [xs[0].reshape(-1, 1) - xs[1].reshape(-1)]
+    is_sum = len(xs) > 1 and 0 not in op.transpose_rules and _kind(equation, kinds) is _Kind.LINEAR
+    return [result] if is_sum else []
+
+
 class _Drive:
     """What a field computes from time alone: `lines` that may place a pulse, and `shapes` it may have."""
 
@@ -86,12 +101,11 @@ class _Drive:
         results, kind = op.unpack(op(*operands, **params)), _kind(equation, kinds)
         if kind is _Kind.OTHER:
             self.shapes += [y for y in results if 0 < y.size <= _MAX_SIZE]
-        if max(kinds, default=None) is _Kind.LINEAR and results[0].size <= _MAX_SIZE:
-            if op in _THRESHOLDS:
-                self.lines.append(operands[0] - operands[1])
-            elif kind is _Kind.LINEAR and len(operands) > 1 and 0 not in op.transpose_rules:
-                self.lines.append(results[0])  # a sum; a product or a view keeps the zeros that it is given
-        return [_Value(y, kind) for y in results]
+        lines = _lines(equation, [x.unbounded or x for x in known], results[0])
+        self.lines += [line for line in lines if line.size <= _MAX_SIZE]
+        is_bounded = op in _BOUNDS and sorted(kinds) == [_Kind.CONSTANT, _Kind.LINEAR]
+        unbounded = known[kinds.index(_Kind.LINEAR)] if is_bounded else None
+        return [_Value(y, kind, unbounded) for y in results]
 
 
 def _joined(values: Sequence[Tensor]) -> Tensor:

@@ -25,6 +25,8 @@ PULSES = {
     "smooth edges": lambda t: (pb.tanh((t - 40) / 0.002) - pb.tanh((t - 40.02) / 0.002)) / 0.04,
     "sech": lambda t: 1 / pb.cosh(t / WIDTH - CENTRE / WIDTH) / (math.pi * WIDTH),
     "triangle": lambda t: pb.maximum(1 - abs(t - CENTRE) / WIDTH, 0) / WIDTH,
+    "clipped": lambda t: pb.sin(math.pi * pb.clip((t - 40) / 0.1, 0, 1)) ** 2 * 20,
+    "table": lambda t: pb.interp(t, pb.asarray([0, 40, 40.1, 40.2, 100]), pb.asarray([0, 0, 10.0, 0, 0])),
     "train": lambda t: pb.mean(gaussian(t, pb.asarray([7.0, 33.3, 90.0]))),
     "very narrow": lambda t: gaussian(t, width=1e-6),
     "zero at its centre": lambda t: gaussian(t) * ((t - CENTRE) / WIDTH) ** 2,

@@ -30,7 +30,8 @@ def thin_label(equation: Equation, least: float) -> tuple[int, int] | None:
     # Rows stay whole and in order, in whichever small tensor has them.
     sides = sorted(tuple([k for k in labels[i] if k != label]) for i in range(3) if i != large)
     by_rows = sides == sorted([labels[large][:-1], labels[large][-1:]])
-    return (label, large) if by_rows and specs[other].shape[labels[other].index(label)] <= _MAX_SIDE else None
+    side = specs[other].shape[labels[other].index(label)]
+    return (label, large) if by_rows and 0 < side <= _MAX_SIDE else None
 
 
 def index_by_index(*operands: Tensor, label: int, labels: Labels, conj: Conj) -> Tensor:

@@ -30,3 +30,8 @@ def test_a_product_that_is_stored_anyway_stays():
         lambda x, w, u: (x @ w) @ u, np.ones((8200, 2)), np.ones((2, 129)), np.ones((129, 3))
     )
     assert [equation.op.name for equation in schedule(program, CUDA).equations] == ["contract"] * 2
+
+
+def test_a_product_over_no_terms_is_not_thin():
+    program = pb.make_program(lambda x, w: pb.cos(x @ w), np.ones((8200, 0)), np.ones((0, 129)))
+    assert schedule(program, CUDA).output_specs == program.output_specs

@@ -141,7 +141,7 @@ cumulative_sum, cumulative_prod, recurrence = (
 def extreme(x: Spec, *, axis: int, reverse: bool, by: Elementwise) -> Routine | None:
     if by is scalar.logaddexp:
         return decomposed(by_pairs, x, axis=axis, reverse=reverse, by=by)
-    return _running(by.name, x, axis=axis, reverse=reverse)
+    return _running("maximum" if by is scalar.maximum else "minimum", x, axis=axis, reverse=reverse)
 
 
 def product(x: Spec, *, axes: Shape, keepdims: bool) -> Routine | None:

@@ -1,4 +1,4 @@
-"""The core's ops with jumps or branches, for a family that looks for them in a program."""
+"""The core's ops that a family may look for in a program: mostly those with jumps or branches."""
 
 from pullback.ops.call import checkpoint_op as checkpoint
 from pullback.ops.control import cond_op as cond, scan_op as scan, while_op as while_loop
@@ -10,6 +10,7 @@ from pullback.ops.scalar import (
     cast,
     ceil,
     copysign,
+    cos,
     floor,
     floor_divide,
     fmod,
@@ -20,13 +21,16 @@ from pullback.ops.scalar import (
     log10,
     maximum,
     minimum,
+    multiply,
     pow,
     remainder,
     rint,
     rsqrt,
     sign,
     signbit,
+    sin,
     sqrt,
+    square,
     stop_gradient,
     trunc,
     where,
@@ -44,6 +48,7 @@ __all__ = [
     "checkpoint",
     "cond",
     "copysign",
+    "cos",
     "floor",
     "floor_divide",
     "fmod",
@@ -56,6 +61,7 @@ __all__ = [
     "maximum",
     "min",
     "minimum",
+    "multiply",
     "pow",
     "remainder",
     "rint",
@@ -64,7 +70,9 @@ __all__ = [
     "searchsorted",
     "sign",
     "signbit",
+    "sin",
     "sqrt",
+    "square",
     "stop_gradient",
     "trunc",
     "where",

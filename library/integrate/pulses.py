@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import Equation, HigherOrderPrimitive, Spec, is_inexact, ops
+from pullback.extend import Equation, HigherOrderPrimitive, is_inexact, ops
 
 _MAX_SIZE = 64  # elements of a value that is looked at; more pulses than this leave no long gaps
 _RATIO, _RUNGS = 4.0, 16  # of the distances from a candidate, which go from 1e-9 of the span to all of it
@@ -24,6 +24,7 @@ _AHEAD, _BEHIND = 0.5, 2.0  # of its distance from a pulse, that a step may cove
 
 _BOUNDS = ops.maximum, ops.minimum
 _THRESHOLDS = ops.less, ops.less_equal, *_BOUNDS
+_WAVES = ops.sin, ops.cos, ops.square, ops.multiply  # they make no pulse by themselves
 
 
 class _Kind(enum.IntEnum):
@@ -50,13 +51,6 @@ class Pulses(NamedTuple):
         return pb.min(pb.maximum(self.widths, pb.maximum(_AHEAD * gaps, -_BEHIND * gaps)))
 
 
-@functools.cache
-def _wave_ops() -> frozenset[object]:
-    """Those that make no pulse by themselves."""
-    sample = pb.make_program(lambda t: pb.sin(t) * pb.cos(t) ** 2, Spec((), pb.float64))
-    return frozenset(equation.op for equation in sample.equations)
-
-
 def _kind(equation: Equation, kinds: Sequence[_Kind]) -> _Kind:
     moving = {i for i, kind in enumerate(kinds) if kind}
     if not moving:
@@ -64,7 +58,7 @@ def _kind(equation: Equation, kinds: Sequence[_Kind]) -> _Kind:
     linear = ({arg} if isinstance(arg, int) else arg for arg in equation.op.transpose_rules)
     if is_inexact(equation.outputs[0].spec.dtype) and any(all(i in args for i in moving) for args in linear):
         return max(kinds)
-    return max(*kinds, _Kind.WAVE) if equation.op in _wave_ops() else _Kind.OTHER
+    return max(*kinds, _Kind.WAVE) if equation.op in _WAVES else _Kind.OTHER
 
 
 def _lines(equation: Equation, operands: Sequence[_Value], result: Tensor) -> list[Tensor]:

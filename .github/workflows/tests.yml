@@ -52,5 +52,3 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
-        env:
-          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # PyPI's PyTorch brings all of CUDA

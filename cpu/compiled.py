@@ -10,10 +10,10 @@ from pullback.compiler.storage import reshape_roots
 from pullback.core.dtypes import Array
 from pullback.core.engine import Executable
 from pullback.core.primitive import MultiPrimitive
-from pullback.core.program import Atom, Equation, Program, Var
+from pullback.core.program import Atom, Equation, Program, Var, peak_bytes
 from pullback.cpu import runtime
 from pullback.cpu.assembler import Routine
-from pullback.cpu.interpreter import Interpreter, peak_bytes, plan_step, results_of
+from pullback.cpu.interpreter import Interpreter, plan_step, results_of
 from pullback.cpu.segment import Native, Segment, routine_of
 from pullback.cpu.target import TARGET
 from pullback.ops import views

@@ -12,7 +12,7 @@ import numpy as np
 from pullback.core.dtypes import Array
 from pullback.core.engine import BackendKind, Executable
 from pullback.core.primitive import AnyOp, Rule
-from pullback.core.program import Atom, Equation, Literal, Program
+from pullback.core.program import Atom, Equation, Literal, Program, peak_bytes
 from pullback.core.registry import registry
 from pullback.core.spec import Spec
 from pullback.errors import OutOfMemoryError, PullbackError, ShapeError
@@ -79,17 +79,6 @@ def out_of_memory(op: AnyOp, error: MemoryError) -> Exception:
 
 def results_of(equation: Equation) -> str:
     return ", ".join(str(var.spec) for var in equation.outputs)
-
-
-def peak_bytes(program: Program) -> int:
-    """The most memory that the results of its equations hold at once."""
-    live = peak = 0
-    given = {*program.inputs, *program.constants}
-    for equation, dead in zip(program.equations, program.last_uses):
-        live += sum(var.spec.nbytes for var in equation.outputs)
-        peak = max(peak, live)
-        live -= sum(var.spec.nbytes for var in dead if var not in given)
-    return peak
 
 
 class Interpreter(Executable):

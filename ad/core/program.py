@@ -241,6 +241,17 @@ class Program:
         return "\n".join([f"program({typed(self.inputs)}):", *lines]).replace("\n", "\n  ")
 
 
+def peak_bytes(program: Program) -> int:
+    """The most memory that the results of its equations hold at once."""
+    live = peak = 0
+    given = {*program.inputs, *program.constants}
+    for equation, dead in zip(program.equations, program.last_uses):
+        live += sum(var.spec.nbytes for var in equation.outputs)
+        peak = max(peak, live)
+        live -= sum(var.spec.nbytes for var in dead if var not in given)
+    return peak
+
+
 def _unpickled(
     inputs: Sequence[Var],
     constants: Mapping[Var, Array],

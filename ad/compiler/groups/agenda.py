@@ -15,7 +15,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from pullback.compiler.groups.limits import MAX_BUFFERS, GroupLimits, GroupTarget
 from pullback.compiler.groups.ops import Members, copies, grouped
 from pullback.compiler.region import fused
-from pullback.core.program import Equation, Program
+from pullback.core.program import Equation, Program, peak_bytes
 from pullback.ops import views
 from pullback.ops.contract import contract_op
 from pullback.ops.higher_order import HigherOrderPrimitive
@@ -40,16 +40,6 @@ def _kind(equation: Equation) -> Hashable:
     if not (op in _LIGHT or op.groupable) or not all(x.spec.size for x in inputs):
         return None
     return op, params["region"] if op is fused else outputs[0].spec.dtype
-
-
-def _peak_bytes(program: Program) -> int:
-    """The most that its values take at once, in the program's own order."""
-    given, held, peak = {*program.inputs, *program.constants}, 0, 0
-    for equation, dead in zip(program.equations, program.last_uses):
-        held += sum(y.spec.nbytes for y in equation.outputs)
-        peak = max(peak, held)
-        held -= sum(x.spec.nbytes for x in dead if x not in given)
-    return peak
 
 
 class _Agenda:
@@ -158,7 +148,7 @@ def group_steps(program: Program, target: GroupTarget) -> Program:
         return program
     if not (agenda := _Agenda(program.equations, target.groups)).has_candidates():
         return program
-    ahead = min(target.groups.ahead_bytes, max(_ALWAYS_AHEAD, _peak_bytes(program) // _AHEAD_SHARE))
+    ahead = min(target.groups.ahead_bytes, max(_ALWAYS_AHEAD, peak_bytes(program) // _AHEAD_SHARE))
     agenda.limits = target.groups._replace(ahead_bytes=ahead)
     if len(order := list(agenda)) == len(program.equations):
         return program

@@ -1,5 +1,6 @@
 """The cases of functions.py: a function of pullback, the same in PyTorch, and the operands to try."""
 
+import math
 from collections.abc import Callable
 from operator import attrgetter
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import pullback as pb
 
 class Operand(NamedTuple):
     shape: tuple[int, ...]
-    kind: str = "normal"  # or "unit", in (0, 1); "index", below `bound`; "distinct"; "sorted"
+    kind: str = "normal"  # or "unit", in (0, 1); "index", below `bound`; "distinct"; "sorted"; "regular"
     dtype: str = "float32"
     bound: int = 0
 
@@ -81,6 +82,9 @@ def cliffs(n):
     for x in Operand((n,)), Operand((n,), dtype="float64"):
         yield Case("sort", pb.sort, lambda x: x.sort().values, (x,), lambda jax, x: jax.numpy.sort(x))
         yield Case("cumsum", pb.cumsum, lambda x: x.cumsum(0), (x,), lambda jax, x: x.cumsum())
+    square = Operand((math.isqrt(n),) * 2, "regular", "float64")
+    det = Case("det", pb.linalg.det, torch.linalg.det, (square,), lambda jax, a: jax.numpy.linalg.det(a))
+    yield with_gradient(det)
     for size, padding in (2, 0), (3, 1):
         pooling = Case(
             f"max pooling {size}x{size}",

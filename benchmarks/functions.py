@@ -48,6 +48,8 @@ def made(operand, position, device):
     if kind == "distinct":  # the libraries share a gradient among ties in different ways
         return (torch.randperm(math.prod(shape), device=device) / math.prod(shape)).to(dtype).reshape(shape)
     x = torch.randn(shape, dtype=dtype, device=device)
+    if kind == "regular":  # near the identity, since a random matrix's determinant overflows
+        return torch.eye(len(x), dtype=dtype, device=device) + x / len(x)
     return x.sort().values if kind == "sorted" else x
 
 

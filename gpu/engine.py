@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from pullback.compiler.carries import updating_in_place
+from pullback.compiler.carries import updating_in_place, with_own_buffers
 from pullback.compiler.collector import uncollected
-from pullback.compiler.fuse import with_own_buffers
 from pullback.compiler.schedule import into_kernels, schedule
 from pullback.core.engine import Apply, Executable, Resize, Signature
 from pullback.core.locks import ForkSafeLock, cached_property

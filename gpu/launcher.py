@@ -30,7 +30,7 @@ class _Attribute(ctypes.Structure):
     _fields_ = (("id", ctypes.c_int64), ("value", ctypes.c_int * 16))
 
 
-class _Config(ctypes.Structure):
+class LaunchConfig(ctypes.Structure):
     """CUlaunchConfig."""
 
     _fields_ = (
@@ -42,9 +42,9 @@ class _Config(ctypes.Structure):
     )
 
 
-def _overlapping(launch: Launch, stream: int) -> _Config:
+def _overlapping(launch: Launch, stream: int) -> LaunchConfig:
     attribute = ctypes.pointer(_Attribute(_MAY_OVERLAP, (1,)))
-    return _Config(launch.dimensions(), launch.shared, stream, attribute, 1)
+    return LaunchConfig(launch.dimensions(), launch.shared, stream, attribute, 1)
 
 
 class Function:

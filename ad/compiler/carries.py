@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from pullback.compiler.region import Region, Space, fused
 from pullback.compiler.storage import Storage, reshape_roots
-from pullback.core.program import Equation, Program, Var
+from pullback.core.program import Atom, Equation, Program, Var
+from pullback.ops import views
 
 
 class Ring(NamedTuple):
@@ -41,6 +42,19 @@ def rings(body: Program, state: Sequence[Var], storage: Storage) -> list[Ring]:
         if members:
             found.append(Ring(tuple(members), len(members) + (first not in inherits)))
     return found
+
+
+def with_own_buffers(program: Program, count: int) -> Program:
+    """With a copy for each of the last `count` outputs that is an input or an earlier output. Copies fuse."""
+    first = len(program.outputs) - count
+    taken: set[Atom] = {*program.inputs, *program.outputs[:first]}
+    equations, outputs = list(program.equations), list(program.outputs)
+    for i, atom in enumerate(program.outputs[first:], first):
+        if atom in taken and atom.spec.size:
+            outputs[i] = copy = Var(atom.spec)
+            equations.append(Equation(views.broadcast, (atom,), (copy,), {"shape": atom.spec.shape}))
+        taken.add(atom)
+    return Program(program.inputs, program.constants, equations, outputs)
 
 
 def updating_in_place(body: Program, state: Sequence[Var]) -> Program:

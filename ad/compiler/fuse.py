@@ -324,19 +324,6 @@ def _repeats_much(group: Group, var: Var, index: Index) -> bool:
     return group.count(group.dims) >= group.target.large and repeats >= _MAX_REPEATS
 
 
-def with_own_buffers(program: Program, count: int) -> Program:
-    """With a copy for each of the last `count` outputs that is an input or an earlier output. Copies fuse."""
-    first = len(program.outputs) - count
-    taken: set[Atom] = {*program.inputs, *program.outputs[:first]}
-    equations, outputs = list(program.equations), list(program.outputs)
-    for i, atom in enumerate(program.outputs[first:], first):
-        if atom in taken and atom.spec.size:
-            outputs[i] = copy = Var(atom.spec)
-            equations.append(Equation(views.broadcast, (atom,), (copy,), {"shape": atom.spec.shape}))
-        taken.add(atom)
-    return Program(program.inputs, program.constants, equations, outputs)
-
-
 def fuse(program: Program, target: Target, scalars: frozenset[int]) -> Program:
     """The program with all that can be fused as `fused` ops. Inputs at `scalars` are passed by value."""
     by_value = {program.inputs[i]: Var(program.inputs[i].spec) for i in scalars}

@@ -8,6 +8,7 @@ from pullback.core.dtypes import as_dtype
 from pullback.core.spec import Spec
 from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source, driver
 from pullback.gpu.kernels.launch import ceil_div
+from pullback.gpu.launcher import LaunchConfig
 from pullback.gpu.ops import contract
 from pullback.gpu.ops.contract_kernels import add_slices
 from pullback.gpu.step import scratch_layout
@@ -20,16 +21,6 @@ _THREAD_BYTES = 112  # of a row. With the next row and the sums, that takes 84 o
 _PORTABLE_BLOCKS, _MAX_BLOCKS = 8, 16  # of a cluster: on every device that has them, and on an H100
 _ALLOW_LARGE_CLUSTERS = 14  # of CUfunction_attribute
 _CLUSTERS_SINCE = 90  # the architecture
-
-
-class _LaunchConfig(ctypes.Structure):
-    _fields_ = (
-        ("grid_and_block", ctypes.c_uint * 6),
-        ("shared", ctypes.c_uint),
-        ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.c_void_p),
-        ("attribute_count", ctypes.c_uint),
-    )
 
 
 def blocks_per_row(matrix: Spec) -> int:
@@ -56,7 +47,7 @@ def _allow_large_clusters(engine: CudaEngine, launch: Launch) -> None:
 def _resident_clusters(engine: CudaEngine, launch: Launch, large: bool) -> int:
     """How many run at once. A cluster needs neighbouring multiprocessors, so some may stay idle."""
     function, count = engine.launcher.load(launch.source, launch.name), ctypes.c_int()
-    handle, config = ctypes.c_void_p(function.handle), _LaunchConfig(launch.dimensions(), launch.shared)
+    handle, config = ctypes.c_void_p(function.handle), LaunchConfig(launch.dimensions(), launch.shared)
     try:
         if large:
             _allow_large_clusters(engine, launch)

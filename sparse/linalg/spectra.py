@@ -25,7 +25,7 @@ from pullback.sparse.linalg.operators import (
     tensors_in,
 )
 from pullback.sparse.linalg.subspaces import invariant_subspace, is_skew, on_rows
-from pullback.sparse.linalg.vectors import eps, noise, unit_of
+from pullback.sparse.linalg.vectors import eps, noise, norm, unit_of
 from pullback.sparse.ops import family
 
 Priority = Callable[[Tensor], Tensor]
@@ -50,6 +50,7 @@ _ENDS_MEET = Failure(
     pb.DegenerateSpectrumWarning,
     "eigsh: both ends reach into one multiplet, so their vectors may not be orthogonal; use 'LA' or 'SA'",
 )
+_INEXACT = 1e-3  # the relative residual that a given inverse may leave, since it may be an iteration
 _TIE_BREAK = 1e-3  # by which earlier entries are favoured, where several are the largest
 
 
@@ -81,6 +82,18 @@ def _flat(f: Map, space: Space) -> Map:
     return lambda x: f(x.reshape(space.spec.shape)).reshape(-1)
 
 
+def _verified(inverse: Map, f: Map, like: Spec, complaint: str) -> Callable[[Map, Tensor], Tensor]:
+    """A solver that warns if what it finds is no solution."""
+    failure = Failure(RuntimeWarning, f"{complaint}, so the results are wrong; correct it, or leave it out")
+    rounding = _ROUNDINGS * eps(like) * unit_of(f(noise(like, 0)))
+
+    def solve(g: Map, y: Tensor) -> Tensor:
+        x = inverse(y)
+        return guard(x, norm(g(x) - y) > _INEXACT * norm(y) + rounding * norm(x), failure)
+
+    return solve
+
+
 def _inverse(name: str, f: Map, matrix: Any, given: Map | None, like: Spec, hermitian: bool) -> Map:
     """The inverse of `f`: as `given`, by factoring its `matrix` if it has one, or else by iteration."""
     if given is None and isinstance(matrix, Tensor):
@@ -102,7 +115,9 @@ def _inverse(name: str, f: Map, matrix: Any, given: Map | None, like: Spec, herm
             return solve(g, y)
         return adjoint_of(lambda z: solve(f, z), like)(y.conj()).conj()
 
-    return lambda y: pb.custom_linear_solve(f, y, solve, transposed)
+    complaint = f"{name}: OPinv is not the inverse of A - sigma * M, or Minv not that of M"
+    forward = _verified(given, f, like, complaint) if given else solve
+    return lambda y: pb.custom_linear_solve(f, y, forward, transposed)
 
 
 def _shifted_matrix(A: Any, M: Any, sigma: Any) -> Any:

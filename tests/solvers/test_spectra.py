@@ -262,3 +262,28 @@ def test_both_ends_in_one_multiplet_warn(device):
 def test_eigsh_names_what_is_wrong_with_its_problem(options, error, message):
     with pytest.raises(error, match=message):
         eigsh(**{"A": np.diag([0.0, 1, 2, 3]), "k": 1, **options})
+
+
+@pytest.mark.parametrize("solver", [eigsh, eigs])
+def test_a_given_inverse_is_checked(solver, device):
+    spectrum = np.arange(1.0, 31)
+    a = pb.asarray(np.diag(1e-9 * spectrum))
+
+    def nearest(**options):
+        return float(solver(a, 1, return_eigenvectors=False, **options)[0].real)
+
+    def inverse(shift):
+        return pb.asarray(np.diag(1e9 / (spectrum - shift)))
+
+    assert_close(nearest(sigma=7.1e-9, OPinv=inverse(7.1)), 7e-9, 1e-12)
+
+    def component(t, given):
+        tilted = a + 1e-9 * t * pb.ones((30, 30))
+        exact = pb.linalg.inv(tilted - 7.1e-9 * pb.eye(30)) if given else None
+        return abs(solver(tilted, 1, sigma=7.1e-9, OPinv=exact)[1][0, 0]) ** 2
+
+    assert_close(pb.grad(component)(0.1, True), pb.grad(component)(0.1, False), 1e-8)
+    with pytest.warns(RuntimeWarning, match="OPinv is not the inverse of A - sigma"):
+        nearest(sigma=7.1e-9, OPinv=inverse(7.2))
+    with pytest.warns(RuntimeWarning, match="Minv not that of M"):
+        nearest(M=2 * pb.eye(30), Minv=pb.eye(30))

@@ -13,7 +13,16 @@ import numpy as np
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import COMPLEX, Spec, add_tangents, broadcast_shapes, complex_of, guard, is_complex
+from pullback.extend import (
+    COMPLEX,
+    Failure,
+    Spec,
+    add_tangents,
+    broadcast_shapes,
+    complex_of,
+    guard,
+    is_complex,
+)
 from pullback.linalg import primitives
 from pullback.linalg.algebra import (
     column,
@@ -45,6 +54,10 @@ _logarithm = rule_op("upper_logm", 2, dtypes=COMPLEX)
 _NEAR_ONE, _NODES = 0.25, 8
 _NULL_ROOT = 32  # times the root of the precision: the root of an eigenvalue that is only rounding
 _SHARED = 8  # roundings of a matrix's entries, within which its eigenvalue is that of another
+_NEARLY_SHARED = Failure(
+    RuntimeWarning,
+    "solve_sylvester: a nearly shares an eigenvalue with -b, so x has few correct digits or none; shift a",
+)
 _DEFECTIVE = "is defective at or near a zero or negative eigenvalue"
 
 
@@ -228,12 +241,12 @@ def solve_sylvester(a: ArrayLike, b: ArrayLike, q: ArrayLike) -> Tensor:
     t, s, c = (pb.broadcast_to(x, batch + x.shape[-2:]) for x in operands)
     mine, theirs = column(diagonal_of(t.detach())), row(diagonal_of(s.detach()))
     noise = (column(left.reach(a)) + row(right.reach(b))) / unit
-    singular = pb.any(abs(mine + theirs) <= _SHARED * eps(t) * noise, axis=(-2, -1))
-    x = checked(
-        _sylvester(t, s, c, of_root=False),
-        singular,
-        name,
-        "a shares an eigenvalue with -b, so x is not unique",
-    )
-    x = left.z @ x @ right.z.mH
+    x = left.z @ _sylvester(t, s, c, of_root=False) @ right.z.mH
+    # Far from a normal matrix, rounding parts equal eigenvalues. Then q drowns in the terms that make it up.
+    terms = abs(a / unit).detach() @ abs(x.detach()) + abs(x.detach()) @ abs(b / unit).detach()
+    size = largest((q / unit).detach(), (-2, -1))
+    shared = (abs(mine + theirs) <= _SHARED * eps(t) * noise) | (_SHARED * eps(t) * terms > size)
+    singular = pb.any(shared, axis=(-2, -1))
+    x = guard(x, (eps(t) ** 0.75 * terms > size) & ~singular[..., None, None], _NEARLY_SHARED)
+    x = checked(x, singular, name, "a shares an eigenvalue with -b, so x is not unique")
     return x if is_complex(q.dtype) else x.real

@@ -259,3 +259,17 @@ def test_solve_sylvester_sees_an_eigenvalue_that_is_shared_within_rounding(devic
         to_numpy(la.solve_sylvester(a, b, pb.ones((4, 3))))
     graded = pb.asarray(np.diag([1, 1e-30]))
     assert_close(la.solve_sylvester(graded, graded, 2 * graded), np.eye(2))
+
+
+def test_solve_sylvester_sees_a_shared_eigenvalue_that_rounding_moves_far(device):
+    rng = np.random.default_rng(0)
+    for coupling in 0.0, 30.0, 3000.0:
+        turn = np.linalg.qr(rng.standard_normal((3, 3)))[0]
+        a = turn @ np.array([[1, coupling, 0], [0, 2, coupling], [0, 0, 3]]) @ turn.T
+        with pytest.raises(pb.LinAlgError, match="shares an eigenvalue"):
+            to_numpy(la.solve_sylvester(a, -pb.eye(1), pb.ones((3, 1))))
+    with pytest.warns(RuntimeWarning, match="nearly shares"):
+        to_numpy(la.solve_sylvester(pb.diag(pb.arange(1.0, 4)), -pb.eye(1) + 1e-13, pb.ones((3, 1))))
+    assert_close(la.solve_sylvester(a, -pb.eye(1) / 2, pb.zeros((3, 1))), np.zeros((3, 1)))
+    graded = pb.asarray(np.diag([1, 1e-30]))
+    assert_close(la.solve_sylvester(graded, graded, pb.ones((2, 2))), np.array([[0.5, 1], [1, 0.5e30]]))

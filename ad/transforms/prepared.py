@@ -47,11 +47,23 @@ class FunctionProgram(Program):
             self.weak = [y.weak for y in results]  # which of them stand for Python numbers
             return results
 
-        program, self.closure = stage_function(flat, likes)  # what it captured: its first inputs
+        self._adopt(*stage_function(flat, likes), arguments)
+
+    def _adopt(self, program: Program, closure: Sequence[Tensor], arguments: Structure) -> None:
         super().__init__(program.inputs, program.constants, program.equations, program.outputs)
+        self.closure = closure  # what it captured: its first inputs
         self.arguments, self.numbers = arguments, numbers_in(arguments)
         # Of what it alone keeps alive. A tensor on a device is shared with the function.
         self.constant_bytes = self.nbytes + sum(x.nbytes for x in self.closure if x.engine is None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        bare = Program(self.inputs, self.constants, self.equations, self.outputs)
+        state = bare, self.closure, self.arguments, self.results, self.weak
+        return object.__new__, (FunctionProgram,), state
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        program, closure, arguments, self.results, self.weak = state
+        self._adopt(program, closure, arguments)
 
 
 def plain_signature(args: Sequence[object]) -> tuple[tuple[Hashable, ...] | None, list[Data]]:

@@ -64,6 +64,13 @@ def test_a_program_pickles():
     assert_close(loaded.evaluate(*captured, x), f(x))
 
 
+def test_a_pickled_program_can_be_prepared():
+    weights = pb.asarray([2.0, 3.0])
+    program = pb.make_program(lambda p: {"y": p["x"] * weights + np.arange(2.0), "n": 1}, {"x": pb.ones(2)})
+    result = pb.prepare(pickle.loads(pickle.dumps(program))).run({"x": pb.asarray([1.0, 2.0])})
+    assert result["y"].tolist() == [2, 7] and result["n"] == 1
+
+
 def test_merge_undoes_partition():
     mask = (True, False, True)
     marked, rest = extend.partition("abc", mask)

@@ -9,13 +9,15 @@ from typing import NamedTuple
 from pullback.core.spec import Spec
 from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source, scratch_layout
 from pullback.gpu.kernels.launch import ceil_div
+from pullback.ops import scalar
+from pullback.ops.elementwise import Elementwise
 
 SOURCE = cuda_source(__file__, "monoids.cuh", "cumulative.cu")
 _ITEMS, _THREADS = 4, 256  # as in the source
 _THREAD_BYTES = 128  # of a tile; with so many loads in flight, the wait for other tiles hardly shows
 _LONG_ROW = 512  # elements; a shorter row leaves most of a tile empty
 _BUSY_THREADS = 1 << 17  # lines are cut into chunks until about this many have work
-_EXTREMES = {"maximum": "Maximum", "minimum": "Minimum", "logaddexp": "LogSum"}
+_EXTREMES = {scalar.maximum: "Maximum", scalar.minimum: "Minimum", scalar.logaddexp: "LogSum"}
 _TOTAL_BYTES = 32  # the largest monoid
 
 
@@ -114,7 +116,7 @@ def _plan(monoid: str, engine: CudaEngine, *operands: Spec, axis: int, reverse: 
     return Step(run, f"scan {monoid.lower()}", total, launches=2 * len(levels) - 1, concurrent=True)
 
 
-def plan_extreme(engine: CudaEngine, x: Spec, *, axis: int, reverse: bool, by: str) -> Step:
+def plan_extreme(engine: CudaEngine, x: Spec, *, axis: int, reverse: bool, by: Elementwise) -> Step:
     return _plan(_EXTREMES[by], engine, x, axis=axis, reverse=reverse)
 
 

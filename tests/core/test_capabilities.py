@@ -1,18 +1,25 @@
 """Every row of the capability table is run, on its backend, by a case of some test module."""
 
+import contextlib
 import importlib.util
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import pullback as pb
+from pullback.compiler.schedule import schedule
 from pullback.compiler.simplify import Simplifier
 from pullback.core.dtypes import ALL
+from pullback.core.registry import registry
 from pullback.extend import Failure, guard
+from pullback.gpu import Step
+from pullback.gpu.device import CudaDevice
+from pullback.gpu.target import TARGET
 from pullback.ops.call import replay
-from pullback.ops.views import lookup
+from pullback.ops.views import lookup, reshape
 from pullback.testing import Case, fixed, normal
 
 BUILT_IN = ("core", "nn", "special", "linalg", "einsum", "fft")
@@ -111,6 +118,43 @@ def checked_by(case, dtype):
         return case(*xs), pull(results), pb.jvp(case, xs, xs)
 
     return pb.make_program(f, *case.build(dtype).tensors())
+
+
+class NeedsDevice(Exception):
+    pass
+
+
+class Facts:
+    """What a CUDA plan may know of a device without using one."""
+
+    multiprocessors, architecture, shared_memory = 132, "sm_90", 227 << 10
+    info = SimpleNamespace(architecture=architecture, float64_rate=0.5, memory=80 << 30)
+    kernel_step = CudaDevice.kernel_step
+
+    @property
+    def launcher(self):
+        return self
+
+    def bind(self, launch, ignored=0):
+        return launch.dimensions()
+
+    def __getattr__(self, name):
+        raise NeedsDevice(name)
+
+
+@pytest.mark.slow
+def test_cuda_plans_take_what_their_ops_are_given():
+    """A plan runs only on a device, so nothing else here would see it fall behind a change of its op."""
+    planned = set()
+    for case in all_cases():
+        program = schedule(checked_by(case, case.dtypes[0]), TARGET)
+        for e in program.equations:
+            if e.op is not reshape and any(var.spec.size for var in e.outputs):
+                with contextlib.suppress(NeedsDevice):
+                    plan = registry.cell(e.op, pb.BackendKind.CUDA).plan
+                    assert isinstance(plan(Facts(), *(x.spec for x in e.inputs), **e.params), Step)
+                    planned.add(e.op.name)
+    assert {"running_extreme", "scatter_add", "contract", "argsort", "fused"} <= planned
 
 
 def test_every_row_has_a_case():

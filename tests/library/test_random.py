@@ -278,13 +278,13 @@ def test_vectors_and_matrices(key):
 @pytest.mark.parametrize("method", ["eigh", "svd"])
 @pytest.mark.parametrize("cov", [-np.eye(2), [[0.0, 1], [1, 0]], [[1.0, 2], [2, 1]], np.eye(8) - 0.25])
 def test_an_indefinite_covariance_gives_nan(cov, method, key):
-    assert pb.isnan(random.multivariate_normal(key, np.zeros(len(cov)), cov, method=method)).any()
+    assert pb.isnan(random.multivariate_normal(key, pb.zeros(len(cov)), pb.asarray(cov), method=method)).any()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_svd_takes_a_covariance_that_rounding_made_indefinite(dtype, key):
-    x = np.linspace(0, 1, 30, dtype=dtype)
-    for cov in np.exp(-((x - x[:, None]) ** 2)), np.outer(x, x), np.outer(x, 0 * x):
+    x = pb.asarray(np.linspace(0, 1, 30, dtype=dtype))
+    for cov in pb.exp(-((x - x[:, None]) ** 2)), pb.outer(x, x), pb.outer(x, 0 * x):
         assert pb.isfinite(random.multivariate_normal(key, 0 * x, cov, method="svd")).all()
 
 

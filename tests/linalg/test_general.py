@@ -265,7 +265,7 @@ def test_solve_sylvester_sees_a_shared_eigenvalue_that_rounding_moves_far(device
     rng = np.random.default_rng(0)
     for coupling in 0.0, 30.0, 3000.0:
         turn = np.linalg.qr(rng.standard_normal((3, 3)))[0]
-        a = turn @ np.array([[1, coupling, 0], [0, 2, coupling], [0, 0, 3]]) @ turn.T
+        a = pb.asarray(turn @ np.array([[1, coupling, 0], [0, 2, coupling], [0, 0, 3]]) @ turn.T)
         with pytest.raises(pb.LinAlgError, match="shares an eigenvalue"):
             to_numpy(la.solve_sylvester(a, -pb.eye(1), pb.ones((3, 1))))
     with pytest.warns(RuntimeWarning, match="nearly shares"):

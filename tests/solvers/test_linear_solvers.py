@@ -221,7 +221,10 @@ def test_a_callback_sees_scipys_iterates_and_none_of_a_derivative():
 def test_a_singular_system_does_not_pass_quietly_for_its_rounding(device):
     differences = np.diff(np.eye(100), axis=0)
     b = np.random.default_rng(0).standard_normal(100)
-    with pytest.warns(RuntimeWarning, match="cg stopped .* singular"):
+    expected = pytest.warns(RuntimeWarning, match="cg stopped .* singular")
+    if device != "cpu":  # where sums round otherwise, and the iteration may break down first
+        expected = pytest.raises((RuntimeWarning, pb.ConvergenceError), match="cg ")
+    with expected:
         float(cg(pb.asarray(differences.T @ differences), pb.asarray(b - b.mean() + 1e-3))[0][0])
 
 

@@ -69,14 +69,17 @@ def choose(region: Region, space: Space, multiprocessors: int) -> Tiling:
     if any(node.kind == "reduce" for node in region.nodes):
         if 2 * len(turned) > len(full) and "columns" not in kinds:
             return _strided_rows(rows, columns, itemsize)
-        return _rows(region, rows, vectors, vector, itemsize, multiprocessors)
+        return _rows(region, space, rows, vectors, vector, itemsize, multiprocessors)
 
     across = min(_power_above(vectors), _THREADS)
     if "columns" in kinds:
         across = 1 if 2 * len(turned) > len(full) else min(_power_above(space.columns[-1] // vector), 32)
         across = max(across, _THREADS // _power_above(ceil_div(rows, 4)))
         down, column_blocks = _THREADS // across, ceil_div(vectors, across)
-        row_blocks = min(ceil_div(rows, 16 * down), max(1, 8 * multiprocessors // column_blocks))
+        row_blocks = ceil_div(rows, 16 * down)
+        if row_blocks > 1:  # a second kernel is due anyway, so shorter sums may fill the device
+            row_blocks = max(row_blocks, min(ceil_div(rows, 2 * down), 4 * multiprocessors // column_blocks))
+        row_blocks = min(row_blocks, max(1, 8 * multiprocessors // column_blocks))
         return Tiling(across, down, vector, 1, (column_blocks, row_blocks), False)
 
     if turned:  # a warp then reads whole sectors in both directions
@@ -96,8 +99,8 @@ def _computed_words(region: Region) -> int:
     return sum(ceil_div(n.dtype.itemsize, 4) for n in region.nodes if n.kind == "map" and not n.per_row)
 
 
-def _held_words(region: Region) -> int:
-    """The most registers per column that stay in use across a reduction."""
+def _held_words(region: Region, space: Space) -> int:
+    """The most registers per column in use: across a reduction, or by the loads, which start together."""
     nodes, levels = region.nodes, stages(region.nodes)
     passes: list[list[int]] = [[] for _ in nodes]  # those that read each node
     for sink in region.sinks:
@@ -113,14 +116,16 @@ def _held_words(region: Region) -> int:
             for level in range(0 if node.kind == "load" else min(passes[number]), max(passes[number])):
                 held[level] += ceil_div(node.dtype.itemsize, 4)
     sums = (part for sink in region.sinks if sink.kind == "columns" for part in sink.nodes)
-    return max(1, *held) + sum(ceil_div(nodes[part].dtype.itemsize, 4) for part in sums)
+    loads = (node for node in nodes if node.kind == "load" and any(space.accesses[node.detail[0]].rows))
+    requested = sum(ceil_div(node.dtype.itemsize, 4) for node in loads if not node.per_row)
+    return max(1, requested, *held) + sum(ceil_div(nodes[part].dtype.itemsize, 4) for part in sums)
 
 
 def _rows(
-    region: Region, rows: int, vectors: int, vector: int, itemsize: int, multiprocessors: int
+    region: Region, space: Space, rows: int, vectors: int, vector: int, itemsize: int, multiprocessors: int
 ) -> Tiling:
     """Each row belongs to some threads of one block, which reduce it together."""
-    sums_columns, words = any(sink.kind == "columns" for sink in region.sinks), _held_words(region)
+    sums_columns, words = any(sink.kind == "columns" for sink in region.sinks), _held_words(region, space)
     held = max(1, _HELD_BYTES // (vector * itemsize))
     if vectors > 1024 * held and not sums_columns:
         return Tiling(1024, 1, vector, max(1, held // 2), (1, min(rows, _MAX_ROW_BLOCKS)), True)

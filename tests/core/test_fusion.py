@@ -1,5 +1,7 @@
 """Fused kernels against NumPy, over the shapes that pick each tiling; and how many kernels there are."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import pullback as pb
 from pullback.compiler.schedule import schedule
 from pullback.extend import Spec
 from pullback.gpu.emit import emit
+from pullback.gpu.emit.tiling import choose
 from pullback.gpu.target import TARGET
 from pullback.testing import assert_close, normal
 
@@ -171,6 +174,20 @@ def launches(name, shape, dtype, *rate):
             sizes = [atom.spec.size for atom in equation.inputs + equation.outputs]
             first, _, second = emit(equation.params["region"], equation.params["space"], sizes, 132, *rate)
             yield from filter(None, (first, second))
+
+
+def tiling_of(f, *specs):
+    (equation,) = kernels(f, *specs)
+    return choose(equation.params["region"], equation.params["space"], 132)
+
+
+def test_a_row_sum_of_many_operands_loads_no_more_than_fits_the_registers():
+    tiling = tiling_of(lambda *xs: pb.sum(sum(xs), axis=1), *[Spec((65536, 128), "float64")] * 10)
+    assert 10 * 2 * tiling.elements <= 80
+
+
+def test_the_column_sums_of_a_narrow_matrix_fill_the_device():
+    assert math.prod(tiling_of(lambda x: pb.sum(x * x, axis=0), Spec((4096, 128), "float64")).grid) >= 132
 
 
 def test_a_new_length_compiles_nothing_new():

@@ -15,6 +15,7 @@ from pullback.gpu.libraries import bindings
 _TYPES = {"float32": ("s", 0), "float64": ("d", 1), "complex64": ("c", 4), "complex128": ("z", 5)}
 _COMPLEX_NAMES = {"org": "ung", "orm": "unm", "syev": "heev", "sygv": "hegv", "sytrd": "hetrd"}
 _BLAS_WORKSPACE = 32 << 20  # what NVIDIA recommends for Hopper
+LEAST_BLAS_WORKSPACE = 16 << 10  # with which, by its manual, no routine fails
 
 _scalars: dict[tuple[Any, bytes], Array] = {}
 
@@ -66,6 +67,14 @@ class Blas(Library):
         self._workspace = cupy().cuda.Memory(_BLAS_WORKSPACE)
         super().__init__(api, stream)
         api.set_workspace(self.handle, self._workspace.ptr, _BLAS_WORKSPACE)
+
+    def apart(self, workspace: int, call: Callable[..., object], *args: int) -> None:
+        """Makes a call with `LEAST_BLAS_WORKSPACE` bytes of its own, so that its work may overlap others'."""
+        self.api.set_workspace(self.handle, workspace, LEAST_BLAS_WORKSPACE)
+        try:
+            call(*args)
+        finally:
+            self.api.set_workspace(self.handle, self._workspace.ptr, _BLAS_WORKSPACE)
 
 
 class Solver(Library):

@@ -7,16 +7,18 @@ from functools import partial
 
 from pullback.core.dtypes import INEXACT, DType, float64, is_complex
 from pullback.core.spec import Spec
-from pullback.gpu import CudaEngine, Step
+from pullback.gpu import CudaEngine, Step, scratch_layout
 from pullback.gpu.gemm import bind_gemm
 from pullback.gpu.kernels.launch import ceil_div
 from pullback.gpu.ops import permute
 from pullback.gpu.ops.contract_kernels import BYTES, LAUNCH, Method, Problem, add_slices, stream, tiles
+from pullback.gpu.vendor import LEAST_BLAS_WORKSPACE, Blas
 from pullback.ops.gemm import PLAIN, Axis, Conj, Gemm, Labels, Sizes, arrange, extent, strided_axes
 
 _GEMM_RATE = 26e6  # real multiply-adds in a microsecond
 _GEMM_START = 2.5  # microseconds beyond a launch, which only aligned float64 kernels save
 _TILE, _WAVES, _MIN_SIDE, _MIN_TERMS, _MIN_SLICES = 64, 1, 32, 128, 4
+_UNSPLIT_TERMS = 256  # a sum no longer than this gains nothing from a split
 _TINY = 1 << 12  # multiply-adds. One kernel serves all of these, so that few need compiling.
 
 
@@ -87,7 +89,18 @@ def library_step(
 
     moved = "".join(f", permuting {('a', 'b', 'the result')[p.tensor]}" for p in permutations)
     size = arrangement.scratch + (slices > 1) * (slices + 1) * gemm.m * gemm.n * dtype.itemsize
-    return Step(run, f"cublas gemm {what}{moved}", size, launches=1 + (slices > 1) + len(copies))
+    step = Step(run, f"cublas gemm {what}{moved}", size, launches=1 + (slices > 1) + len(copies))
+    return _with_own_workspace(engine.cublas, step) if slices > 1 or gemm.k <= _UNSPLIT_TERMS else step
+
+
+def _with_own_workspace(blas: Blas, step: Step) -> Step:
+    """The handle's workspace is all that orders two products, and only a sum that cuBLAS splits needs it."""
+    (_, workspace), size = scratch_layout(step.scratch, LEAST_BLAS_WORKSPACE)
+
+    def run(a: int, b: int, out: int, scratch: int) -> None:
+        blas.apart(scratch + workspace, step.run, a, b, out, scratch)
+
+    return step._replace(run=run, scratch=size, concurrent=True)
 
 
 def slices_of_sum(gemm: Gemm, multiprocessors: int) -> int:

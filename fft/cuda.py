@@ -14,6 +14,7 @@ from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source
 
 SOURCE = cuda_source(__file__, "hermitian.cu")
 _FORWARD, _INVERSE = -1, 1
+_CHUNK_BYTES = 16 << 20  # with their result, these fill what an H100's second-level cache keeps
 _TYPES = {  # cufftType
     "c2c": {pb.float32: 0x29, pb.float64: 0x69},
     "r2c": {pb.float32: 0x2A, pb.float64: 0x6A},
@@ -66,19 +67,34 @@ def _shared_plan(engine: CudaEngine, kind: str, x: Spec, axes: Axes, size: int |
     return plans.get(key) or plans.setdefault(key, _Transform(engine, functools.partial(Plan, engine, *key)))
 
 
-def _step(kind: str, plan: _Transform, axes: Axes, direction: int) -> Step:
-    def run(source: int, result: int, scratch: int) -> None:
-        plan.run(source, result, scratch, direction)
-
-    return Step(run, f"cufft {kind}", plan.scratch, launches=len(axes))
+def chunks(x: Spec, axes: Axes) -> list[int]:
+    """How many of a batch's signals each call takes, so that its later passes find them in the cache."""
+    count = math.prod(x.shape[: axes[0]])
+    most = _CHUNK_BYTES // (x.nbytes // count)
+    if len(axes) == 1 or not most:
+        return [count]
+    each = math.ceil(count / math.ceil(count / most))
+    return [min(each, count - first) for first in range(0, count, each)]
 
 
 def plan_c2c(engine: CudaEngine, x: Spec, *, axes: Axes, inverse: bool) -> Step:
-    return _step("c2c", _shared_plan(engine, "c2c", x, axes), axes, _INVERSE if inverse else _FORWARD)
+    signal, direction = x.with_shape(x.shape[axes[0] :]), _INVERSE if inverse else _FORWARD
+    counts, moved = chunks(x, axes), tuple(range(1, len(axes) + 1))
+    plans = [_shared_plan(engine, "c2c", x.with_shape((count, *signal.shape)), moved) for count in counts]
+    calls = list(zip(plans, range(0, x.nbytes, counts[0] * signal.nbytes)))
+
+    def run(source: int, result: int, scratch: int) -> None:
+        for plan, offset in calls:
+            plan.run(source + offset, result + offset, scratch, direction)
+
+    return Step(run, "cufft c2c", max(plan.scratch for plan in plans), launches=len(axes) * len(plans))
 
 
 def plan_r2c(engine: CudaEngine, x: Spec, *, axes: Axes) -> Step:
-    return _step("r2c", _shared_plan(engine, "r2c", x, axes), axes, _FORWARD)
+    plan = _shared_plan(engine, "r2c", x, axes)
+    return Step(
+        functools.partial(plan.run, direction=_FORWARD), "cufft r2c", plan.scratch, launches=len(axes)
+    )
 
 
 @catalogue.entry(

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback.extend import ALL, FLOAT, INEXACT
+from pullback.extend import ALL, FLOAT, INEXACT, Spec
+from pullback.fft import cuda
 from pullback.fft.ops import family
 from pullback.testing import Case, assert_close, normal, ops_in, to_numpy
 
@@ -117,14 +118,41 @@ def test_repeated_calls_of_a_program_are_independent(device):
     assert_close([f(pb.asarray(a)) for a in inputs], list(3 * inputs))
 
 
+@pytest.mark.parametrize(
+    ("shape", "axes", "counts"),
+    [
+        ((3, 7, 512, 512), (2, 3), [7, 7, 7]),
+        ((19, 512, 512), (1, 2), [7, 7, 5]),
+        ((8, 512, 512), (1, 2), [8]),
+        ((19, 1 << 18), (1,), [19]),
+        ((3, 2048, 2048), (1, 2), [3]),
+        ((512, 512, 19), (0, 1), [1]),
+    ],
+)
+def test_a_batch_of_several_passes_goes_through_the_cache_in_chunks(shape, axes, counts):
+    assert cuda.chunks(Spec(shape, pb.complex64), axes) == counts
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((19, 512, 512), (1, 2)), ((5, 41, 101, 105), (2, 3)), ((71, 31, 33, 35), (1, 2, 3))]
+)
+@pytest.mark.parametrize("name", ["fftn", "ifftn"])
+def test_chunks_give_the_whole_transform(name, shape, axes):
+    transform = pb.jit(lambda x: getattr(pb.fft, name)(x, axes=axes))
+    assert len(cuda.chunks(Spec(shape, pb.complex64), axes)) > 1
+    x = normal(*shape)(np.random.default_rng(0), pb.complex64)
+    expected = getattr(np.fft, name)(x, axes=axes)
+    for scale in range(1, 5):
+        assert_close(transform(scale * pb.asarray(x, device="cuda:0")), scale * expected)
+
+
 @pytest.mark.gpu
 def test_plans_are_shared_and_go_with_their_steps():
-    from pullback.fft.cuda import Plan
-
     with pb.gpu.CudaEngine.open(0) as engine:
         x = pb.ones(48, pb.complex64, device=engine)
         steps = [engine.step(pb.make_program(f, x)) for f in (pb.fft.fft, pb.fft.ifft)]
-        plans = engine.resource(Plan, dict)
+        plans = engine.resource(cuda.Plan, dict)
         assert len(plans) == 1
         del steps
         gc.collect()

@@ -115,7 +115,7 @@ class _Arguments:
         common_engine("jit", self.leaves)
         with following(self.leaves):
             program = FunctionProgram(with_static, self.structure, self.leaves)
-        return Prepared(program, common_engine("jit", self.leaves + program.closure) or resolve())
+        return Prepared(program, common_engine("jit", [*self.leaves, *program.closure]) or resolve())
 
 
 class _Watch:

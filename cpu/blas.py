@@ -14,7 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pullback.core.dtypes import Array, DType, is_complex, is_inexact
+from pullback.core.primitive import Rule
 from pullback.core.spec import Shape, Spec, picker
+from pullback.cpu import strided
 from pullback.cpu.fortran import Fortran
 from pullback.ops.gemm import ADJOINT, PLAIN, TRANSPOSED, Conj, Labels, is_few_long_sums
 
@@ -79,10 +81,13 @@ def plan(a: Spec, b: Spec, *, labels: Labels, conj: Conj) -> Product:
         return np.ndarray.dot  # but for k = 1, where it skips a zero even beside NaN
     lead = (count,) if batch else ()
     first, second, shape = (*lead, m, k), (*lead, k, n), batch + rows + columns
+    reshape: Rule = np.ndarray.reshape
+    if max(a.size, b.size) >= strided.MANY:
+        reshape = strided.reshape
 
     def run(x: Array, y: Array) -> Array:
         """It copies an operand only if its strides make it."""
-        x, y = x.transpose(left_axes).reshape(first), y.transpose(right_axes).reshape(second)
+        x, y = reshape(x.transpose(left_axes), first), reshape(y.transpose(right_axes), second)
         return product(x, y).reshape(shape).transpose(out_axes)
 
     return run

@@ -15,9 +15,11 @@ from pullback.core.primitive import AnyOp, Rule
 from pullback.core.registry import registry
 from pullback.core.spec import Shape, Spec, broadcast_shapes, picker, spec_of
 from pullback.core.tensor import Tensor
+from pullback.cpu import strided
 from pullback.cpu.blas import sizes_of
 from pullback.cpu.hot import LARGE, compiled_when_hot
 from pullback.cpu.interpreter import QUIET, checked, out_of_memory
+from pullback.cpu.strided import MANY
 from pullback.ops import core, views
 from pullback.ops.contract import contract_op
 from pullback.ops.elementwise import Elementwise
@@ -99,7 +101,9 @@ def _shape_rule(signature: Signature) -> Callable[[Sequence[Spec]], Shape]:
 
 def reshape(engine: Engine, x: Tensor, spec: Spec) -> Tensor | None:
     try:
-        return Tensor(x.data.reshape(spec.shape), spec, engine)
+        if spec.size < MANY:
+            return Tensor(x.data.reshape(spec.shape), spec, engine)
+        return Tensor(strided.reshape(x.data, spec.shape), spec, engine)
     except MemoryError:
         return None  # the op words the error
 

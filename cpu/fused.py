@@ -12,10 +12,12 @@ from pullback.compiler.region import Access, Region, Space
 from pullback.core.dtypes import Array, int64
 from pullback.core.spec import Spec, dense_strides
 from pullback.cpu.assembler import Address, Argument, Assembler, Routine, aligned
+from pullback.cpu.boxes import SHORT, best_copy
 from pullback.cpu.emit import partial_results, row_passes, write_combining, write_kernel
 from pullback.cpu.interpreter import Step
 from pullback.cpu.nest import NEAR, Loops, plan_loops
 from pullback.cpu.segment import Segment
+from pullback.cpu.strided import MANY
 from pullback.cpu.threads import thread_count
 from pullback.cpu.transpose import transposing
 from pullback.cpu.walks import Dimension
@@ -81,7 +83,10 @@ def _as_transpose(region: Region, space: Space) -> Routine | None:
         return None
     (source, target), itemsize = space.accesses, region.buffers[0].itemsize
     strides = zip(source.rows + source.columns, target.rows + target.columns)
-    if copy := transposing(list(map(Dimension, space.rows + space.columns, strides)), itemsize):
+    dimensions = list(map(Dimension, space.rows + space.columns, strides))
+    short = any(d.size < SHORT and d.strides[1] == 1 for d in dimensions)
+    boxed = short and math.prod(d.size for d in dimensions) >= MANY
+    if copy := (best_copy if boxed else transposing)(dimensions, itemsize):
         offsets = source.offset * itemsize, target.offset * itemsize
         return Routine("kernel transpose", lambda code, x, y, _: copy(code, x + offsets[0], y + offsets[1]))
     return None

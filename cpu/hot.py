@@ -12,19 +12,20 @@ from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.cpu.mode import compile_mode
 from pullback.cpu.tiers import executable
-from pullback.ops import cumulative, gather, order, reduce, scalar
+from pullback.ops import cumulative, gather, order, reduce, scalar, sort
 from pullback.ops.contract import contract_op
 from pullback.ops.running import running_extreme
 
 LARGE = 1 << 15  # elements, below which the call costs about as much as they do
 _HOT = 1 << 24  # elements, on which NumPy loses about the time that compiling takes
-_SORTING = 8  # times as much is lost on each element of an `argsort`
+_SORTING = 8  # times as much is lost on each element of a sort or a search
 _SUMMING = 16  # times less is lost on each element of a long sum
+_FEW = 16  # elements of a line, which are too few for a call of NumPy's sort
 _NARROW = 32  # elements of the last axis, which are too few for one of NumPy's inner loops
 _ROUNDS_ONCE = {scalar.add, scalar.subtract, scalar.multiply, scalar.divide}
 _IN_ORDER = {cumulative.cumulative_sum, cumulative.cumulative_prod, running_extreme, order.argsort}
 _IN_ORDER |= {gather.gather, gather.scatter_set, gather.scatter_max, gather.scatter_min}
-_IN_ORDER |= {scalar.where, scalar.fmod, scalar.remainder}
+_IN_ORDER |= {sort.searchsorted, scalar.where, scalar.fmod, scalar.remainder}
 # NumPy computes these an element at a time. Their kernels round differently.
 _SCALAR = {reduce.reduce_prod, scalar.atan2, scalar.hypot, scalar.logaddexp, scalar.logistic}
 _SCALAR |= {scalar.sech2, gather.scatter_add}
@@ -54,6 +55,8 @@ def _gains(op: AnyOp, operands: Sequence[Spec], result: Spec, params: Params) ->
         return repeats and len({*left, *right}) == len(out)
     if op in _ROUNDS_ONCE:
         return repeats or (result.shape[-1] < _NARROW and any(1 < x.size < result.size for x in operands))
+    if op is sort.sort:
+        return bool(result.shape[params["axis"]] <= _FEW)
     if op in _IN_ORDER:
         return params.get("by") is not scalar.logaddexp  # whose plan has tiers of its own
     narrow = isinstance(op, reduce.Reduction) and _is_narrow(operands[0], result)
@@ -69,9 +72,11 @@ def compiled_when_hot(
     """`apply`, for an op with a large operand or result, or what takes its place if a kernel is faster."""
     if not _gains(op, operands, result, params):
         return apply
-    # A gather's work is its result, however large its table.
-    size = result.size if op is gather.gather else max(x.size for x in (*operands, result))
-    owed, compiled = _HOT // (_SORTING if op is order.argsort else 1), None
+    # The work of a gather or a search is its result, however large its table.
+    size = (
+        result.size if op in (gather.gather, sort.searchsorted) else max(x.size for x in (*operands, result))
+    )
+    owed, compiled = _HOT // (_SORTING if op in (order.argsort, sort.sort, sort.searchsorted) else 1), None
     if op is reduce.reduce_sum and not _is_narrow(operands[0], result):
         owed *= _SUMMING
 

@@ -19,6 +19,7 @@ from pullback.cpu.walks import share
 from pullback.errors import OutOfMemoryError
 
 _COMPARISON = 8  # cycles, since each waits for the one before
+_SEARCHES = 8  # at a time
 _FEW = 16  # elements, whose ranks are counted faster than NumPy is called
 # NumPy's C interface: where its table has `_PyDataType_GetArrFuncs`, and where `PyArray_ArrFuncs` then has
 # the vectorised sort and the stable argsort.
@@ -40,13 +41,17 @@ def _precedes(a: Value, b: Value) -> Value:
     return (a < b) | ((b != b) & (a == a))
 
 
-def _bisected(b: Builder, row: Pointer, size: Value, value: Value, right: bool) -> Variable:
-    """How many of a sorted row come before `value`, or with `right`, not after it."""
+def _passes(entry: Value, value: Value, right: bool) -> Value:
+    return ~_precedes(value, entry) if right else _precedes(entry, value)
+
+
+def _bisected(b: Builder, row: Pointer, size: Value, value: Value) -> Variable:
+    """How many of a sorted row come before `value`."""
     low, high = b.variable(0), b.variable(size)
     with b.repeat() as proceed:
         proceed(low.value < high.value)
         middle = (low.value + high.value) >> 1
-        passed = ~_precedes(value, row[middle]) if right else _precedes(row[middle], value)
+        passed = _precedes(row[middle], value)
         low.value, high.value = passed.select(middle + 1, low.value), passed.select(high.value, middle)
     return low
 
@@ -87,7 +92,7 @@ def _sort(b: Builder, line: _Line, source: Pointer, step: Value) -> None:
     keys, size, _ = line
     line.call(0, keys.address, count=size)
     if is_float(keys.dtype):  # that sort is not stable, which only the two zeros can tell
-        place = _bisected(b, keys, size, b.value(0, keys.dtype), right=False)
+        place = _bisected(b, keys, size, b.value(0, keys.dtype))
         has_zeros = keys[place.value.intrinsic("smin", size - 1)] == 0
         with b.when(has_zeros), b.loop(0, size) as i, b.when(source[i * step] == 0):
             keys[place.value] = source[i * step]
@@ -181,10 +186,22 @@ sort, argsort = functools.partial(_sorting, False), functools.partial(_sorting, 
 
 
 def _write_search(b: Builder, given: Pointer, task: Value, _: Value, dtype: DType, right: bool) -> None:
+    """Several bisections go in step, so that their loads overlap."""
     table, values, out = given[0].pointer(dtype), given[1].pointer(dtype), given[2].pointer(int64)
     total, per_task, size, per_row = (given[i] for i in range(3, 7))
-    with b.loop(*share(task, per_task, total)) as i:
-        out[i] = _bisected(b, table + i // per_row * size, size, values[i], right).value
+    start, stop = share(task, per_task, total)
+    with b.loop(start, stop, _SEARCHES) as first:
+        places = [(first + k).intrinsic("smin", stop - 1) for k in range(_SEARCHES)]
+        rows, wanted = [table + i // per_row * size for i in places], [values[i] for i in places]
+        lows, length = [b.variable(0) for _ in places], b.variable(size + 1)  # of the answers that remain
+        with b.repeat() as proceed:
+            proceed(length.value > 1)
+            half = length.value >> 1
+            for row, value, low in zip(rows, wanted, lows):
+                low.value += _passes(row[low.value + half - 1], value, right).astype(int64) * half
+            length.value -= half
+        for i, low in zip(places, lows):
+            out[i] = low.value
 
 
 def searchsorted(table: Spec, values: Spec, *, right: bool) -> Routine:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from pullback.core import dtypes as dt
 from pullback.core.dtypes import Array
 from pullback.core.primitive import Rule
 from pullback.core.spec import Shape, Spec, dense_strides
+from pullback.cpu import strided
 from pullback.ops import views
 from pullback.ops.cumulative import widened
 from pullback.ops.gather import SHORT_SUM, Scatter, may_drift, selected
@@ -21,7 +23,9 @@ def unslice(x: Spec, *, starts: Shape, steps: Shape, shape: Shape) -> Rule:
 
     def run(a: Array) -> Array:
         out = np.zeros(shape, x.dtype)
-        if x.size:
+        if x.size >= strided.MANY:
+            strided.assign(out[index], a)
+        elif x.size:
             out[index] = a
         return out
 
@@ -33,7 +37,9 @@ def update_slice(x: Spec, part: Spec, *, starts: Shape, steps: Shape) -> Rule:
 
     def run(a: Array, b: Array) -> Array:
         out = a.copy()
-        if part.size:
+        if part.size >= strided.MANY:
+            strided.assign(out[index], b)
+        elif part.size:
             out[index] = b
         return out
 
@@ -41,7 +47,18 @@ def update_slice(x: Spec, part: Spec, *, starts: Shape, steps: Shape) -> Rule:
 
 
 def concatenate(*xs: Spec, axis: int) -> Rule:
-    return lambda *arrays: np.concatenate(arrays, axis)
+    if max(x.size for x in xs) < strided.MANY:
+        return lambda *arrays: np.concatenate(arrays, axis)
+    *starts, total = itertools.accumulate((x.shape[axis] for x in xs), initial=0)
+    shape, before = (*xs[0].shape[:axis], total, *xs[0].shape[axis + 1 :]), (slice(None),) * axis
+
+    def run(*arrays: Array) -> Array:
+        out = np.empty(shape, xs[0].dtype)
+        for start, a in zip(starts, arrays):
+            strided.assign(out[*before, start : start + a.shape[axis]], a)
+        return out
+
+    return run
 
 
 def _rows(x: Shape, index: Shape, axis: int) -> tuple[Callable[[dt.Array], dt.Array], int]:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 
 from pullback.core.dtypes import Array, int64
 from pullback.core.primitive import Rule
 from pullback.core.spec import Shape, Spec, dense_strides
+from pullback.cpu import strided
 from pullback.ops.views import as_slices
 
 _FILLED = 1024  # elements; for so few, filling an array takes a fifth of the time of making a view
 
 
 def reshape(x: Spec, *, shape: Shape) -> Rule:
-    return lambda a: a.reshape(shape)
+    return partial(strided.reshape, shape=shape) if x.size >= strided.MANY else lambda a: a.reshape(shape)
 
 
 def transpose(x: Spec, *, axes: Shape) -> Rule:

@@ -23,7 +23,7 @@ def cold_and_hot(f, monkeypatch):
 
 
 @pytest.mark.llvm
-@pytest.mark.parametrize("f", [pb.cumsum, pb.cumprod, pb.cummax, pb.prod, pb.max, pb.argsort])
+@pytest.mark.parametrize("f", [pb.cumsum, pb.cumprod, pb.cummax, pb.prod, pb.max, pb.argsort, pb.sort])
 def test_ops_in_a_fixed_order_keep_their_bits(f, monkeypatch):
     np.testing.assert_array_equal(*cold_and_hot(lambda x: f(x, axis=1), monkeypatch))
 
@@ -31,6 +31,25 @@ def test_ops_in_a_fixed_order_keep_their_bits(f, monkeypatch):
 @pytest.mark.llvm
 def test_arithmetic_with_a_short_row_keeps_its_bits(monkeypatch):
     np.testing.assert_array_equal(*cold_and_hot(lambda x: x / x[0], monkeypatch))
+
+
+@pytest.mark.llvm
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_search_keeps_its_places(side, monkeypatch):
+    table = np.sort(np.append(X.ravel()[:999], [np.nan, X[0, 0]]))
+    for found in cold_and_hot(lambda x: pb.searchsorted(table, x.ravel()[3:], side), monkeypatch):
+        np.testing.assert_array_equal(found, table.searchsorted(X.ravel()[3:], side))
+
+
+@pytest.mark.llvm
+@pytest.mark.parametrize("size", [1, 2, 7, 8])
+def test_a_compiled_search_finds_every_place(size):
+    table, wanted = np.arange(size) * 2.0, np.append(np.arange(-1.0, 2 * size), np.nan)
+    for side in "left", "right":
+        search = pb.prepare(
+            pb.make_program(lambda t, w, side=side: pb.searchsorted(t, w, side), table, wanted)
+        )
+        np.testing.assert_array_equal(search.run(table, wanted), table.searchsorted(wanted, side))
 
 
 def long_sums(x):

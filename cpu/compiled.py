@@ -13,7 +13,7 @@ from pullback.core.primitive import MultiPrimitive
 from pullback.core.program import Atom, Equation, Program, Var, peak_bytes
 from pullback.cpu import runtime
 from pullback.cpu.assembler import Routine
-from pullback.cpu.interpreter import Interpreter, plan_step, results_of
+from pullback.cpu.interpreter import Interpreter, plan_step, results_of, step_times
 from pullback.cpu.segment import Native, Segment, routine_of
 from pullback.cpu.target import TARGET
 from pullback.ops import views
@@ -114,8 +114,7 @@ class Compiled(Executable):
             results = [var.spec for var in equation.outputs]
             return Segment(routine, len(equation.inputs), results).run if routine else plan_step(equation)
 
-        clock: list[float] = []
-        Interpreter(self._fused, alone).run(*inputs, clock=clock)
+        clock = step_times(self._fused, alone, inputs)
         return [
             row
             for row, e in zip(zip(self._labels(), clock), self._fused.equations)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from pullback.core.engine import BackendKind, Executable
 from pullback.core.primitive import AnyOp, Rule
 from pullback.core.program import Atom, Equation, Literal, Program, peak_bytes
 from pullback.core.registry import registry
-from pullback.core.spec import Spec
+from pullback.core.spec import Spec, picker
 from pullback.errors import OutOfMemoryError, PullbackError, ShapeError
 from pullback.ops.elementwise import Elementwise
 
@@ -81,6 +82,13 @@ def results_of(equation: Equation) -> str:
     return ", ".join(str(var.spec) for var in equation.outputs)
 
 
+def _span(slots: Sequence[int]) -> slice:
+    """Of the slots of an equation's results, which are neighbours."""
+    first = slots[0] if slots else 0
+    assert [*slots] == [*range(first, first + len(slots))]
+    return slice(first, first + len(slots))
+
+
 class Interpreter(Executable):
     """Calls `plan(equation)` for each equation once, and what that returns at every run."""
 
@@ -98,10 +106,10 @@ class Interpreter(Executable):
             return [slots[atom] for atom in atoms]
 
         self._steps = [
-            (plan(equation), find(equation.inputs), find(equation.outputs), find(dead))
+            (plan(equation), picker(find(equation.inputs)), _span(find(equation.outputs)), find(dead))
             for equation, dead in zip(program.equations, program.last_uses)
         ]
-        self._outputs = find(program.outputs)
+        self._outputs = picker(find(program.outputs))
 
     def fastest(self) -> Step:
         """`run`, or the only step if that is all there is to it."""
@@ -110,17 +118,13 @@ class Interpreter(Executable):
             return self._steps[0][0]
         return self.run
 
-    def run(self, *inputs: Array, clock: list[float] | None = None) -> Sequence[Array]:
+    def run(self, *inputs: Array) -> Sequence[Array]:
         values = [*inputs, *self._blank]
         for step, operands, results, dead in self._steps:
-            start = 0.0 if clock is None else time.perf_counter()
-            for slot, result in zip(results, step(*[values[i] for i in operands])):
-                values[slot] = result
+            values[results] = step(*operands(values))
             for slot in dead:
                 values[slot] = None
-            if clock is not None:
-                clock.append(time.perf_counter() - start)
-        return [values[i] for i in self._outputs]
+        return self._outputs(values)  # type: ignore[no-any-return]
 
     def _labels(self) -> list[str]:
         return [f"{e.op.name} -> {results_of(e)}" for e in self._program.equations]
@@ -130,6 +134,17 @@ class Interpreter(Executable):
         return "\n".join([*calls, f"peak memory {peak_bytes(self._program)} bytes"])
 
     def profile(self, *inputs: Array) -> list[tuple[str, float]]:
-        clock: list[float] = []
-        self.run(*inputs, clock=clock)
-        return list(zip(self._labels(), clock))
+        return list(zip(self._labels(), step_times(self._program, plan_step, inputs)))
+
+
+def step_times(program: Program, plan: Callable[[Equation], Step], inputs: Sequence[Array]) -> list[float]:
+    """The seconds that each equation takes in one run."""
+    times: list[float] = []
+
+    def timed(step: Step, *arrays: Array) -> Sequence[Array]:
+        start, results = time.perf_counter(), step(*arrays)
+        times.append(time.perf_counter() - start)
+        return results
+
+    Interpreter(program, lambda equation: partial(timed, plan(equation))).run(*inputs)
+    return times

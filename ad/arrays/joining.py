@@ -62,7 +62,8 @@ def stack(arrays: Iterable[ArrayLike], /, axis: int = 0, *, dtype: DTypeLike = N
         raise ShapeError(f"stack: shapes must be equal; got {sorted(shapes)}. Pad them, or use concat")
     axis = as_axis("stack", axis, xs[0].ndim + 1)
     grown = (*xs[0].shape[:axis], 1, *xs[0].shape[axis:])
-    return concat([views.reshape(x, shape=grown) for x in xs], axis)
+    parts = [views.reshape(x, shape=grown) for x in xs]
+    return assemble.concatenate(*parts, axis=axis) if len(parts) > 1 else parts[0]
 
 
 def append(x: ArrayLike, values: ArrayLike, /, axis: int | None = None) -> Tensor:

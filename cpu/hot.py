@@ -19,7 +19,7 @@ from pullback.ops.running import running_extreme
 LARGE = 1 << 15  # elements, below which the call costs about as much as they do
 _HOT = 1 << 24  # elements, on which NumPy loses about the time that compiling takes
 _SORTING = 8  # times as much is lost on each element of a sort or a search
-_SUMMING = 16  # times less is lost on each element of a long sum
+_SUMMING = 16  # times less is lost on each element of a long sum, or of arithmetic with a long row
 _FEW = 16  # elements of a line, which are too few for a call of NumPy's sort
 _NARROW = 32  # elements of the last axis, which are too few for one of NumPy's inner loops
 _ROUNDS_ONCE = {scalar.add, scalar.subtract, scalar.multiply, scalar.divide}
@@ -29,17 +29,9 @@ _IN_ORDER |= {sort.searchsorted, scalar.where, scalar.fmod, scalar.remainder}
 # NumPy computes these an element at a time. Their kernels round differently.
 _SCALAR = {reduce.reduce_prod, scalar.atan2, scalar.hypot, scalar.logaddexp, scalar.logistic}
 _SCALAR |= {scalar.sech2, gather.scatter_add}
-# Those of the elementary functions whose kernels are off by about one unit in the last place at most.
-_SCALAR |= {
-    scalar.exp,
-    scalar.exp2,
-    scalar.log,
-    scalar.log2,
-    scalar.log10,
-    scalar.log1p,
-    scalar.sin,
-    scalar.cos,
-}
+# Those of the elementary functions whose kernels are off by about one unit in the last place more, at most.
+_SCALAR |= {scalar.exp, scalar.exp2, scalar.expm1, scalar.log, scalar.log2, scalar.log10, scalar.log1p}
+_SCALAR |= {scalar.sin, scalar.cos, scalar.atan, scalar.sinh, scalar.tanh, scalar.asinh}
 
 
 def _is_narrow(x: Spec, reduced: Spec) -> bool:
@@ -54,7 +46,7 @@ def _gains(op: AnyOp, operands: Sequence[Spec], result: Spec, params: Params) ->
         left, right, out = params["labels"]
         return repeats and len({*left, *right}) == len(out)
     if op in _ROUNDS_ONCE:
-        return repeats or (result.shape[-1] < _NARROW and any(1 < x.size < result.size for x in operands))
+        return any(1 < x.size < result.size for x in operands)
     if op is sort.sort:
         return bool(result.shape[params["axis"]] <= _FEW)
     if op in _IN_ORDER:
@@ -77,7 +69,9 @@ def compiled_when_hot(
         result.size if op in (gather.gather, sort.searchsorted) else max(x.size for x in (*operands, result))
     )
     owed, compiled = _HOT // (_SORTING if op in (order.argsort, sort.sort, sort.searchsorted) else 1), None
-    if op is reduce.reduce_sum and not _is_narrow(operands[0], result):
+    long_sum = op is reduce.reduce_sum and not _is_narrow(operands[0], result)
+    long_rows = op in _ROUNDS_ONCE and result.shape[-1] >= _NARROW and size in [x.size for x in operands]
+    if long_sum or long_rows:
         owed *= _SUMMING
 
     def tiered(*given: Tensor) -> Tensor:

@@ -29,8 +29,9 @@ def test_ops_in_a_fixed_order_keep_their_bits(f, monkeypatch):
 
 
 @pytest.mark.llvm
-def test_arithmetic_with_a_short_row_keeps_its_bits(monkeypatch):
-    np.testing.assert_array_equal(*cold_and_hot(lambda x: x / x[0], monkeypatch))
+@pytest.mark.parametrize("width", [3, 360])
+def test_arithmetic_with_a_row_keeps_its_bits(width, monkeypatch):
+    np.testing.assert_array_equal(*cold_and_hot(lambda x: (y := x.reshape(-1, width)) / y[0], monkeypatch))
 
 
 @pytest.mark.llvm
@@ -64,6 +65,7 @@ def long_sums(x):
         long_sums,
         pb.sum,
         pb.log,
+        pb.tanh,
         lambda x: x // 0.01,
         lambda x: pb.hypot(x, x),
         pb.nn.layer_norm,

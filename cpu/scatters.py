@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
-from pullback.core.dtypes import DType, int64, is_bool, is_complex
+from pullback.core.dtypes import DType, int64, is_bool, is_complex, uint64
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.cpu import functions
@@ -66,7 +66,7 @@ def _write(b: Builder, given: Pointer, task: Value, _: Value, variant: _Variant)
                     yield place(k) * after + k, source + k, out.lanes
                 return
             row, whole = place(0), after & -lanes
-            with b.when(row // rows == task):
+            with b.when((row - task * rows).view(uint64) < rows.view(uint64)):
                 with b.loop(0, whole, lanes, once=True) as k:
                     yield row * after + k, source + k, lanes
                 with b.loop(whole, after) as k:

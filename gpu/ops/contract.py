@@ -18,6 +18,7 @@ from pullback.ops.gemm import PLAIN, Axis, Conj, Gemm, Labels, Sizes, arrange, e
 _GEMM_RATE = 26e6  # real multiply-adds in a microsecond
 _GEMM_START = 2.5  # microseconds beyond a launch, which only aligned float64 kernels save
 _TILE, _WAVES, _MIN_SIDE, _MIN_TERMS, _MIN_SLICES = 64, 1, 32, 128, 4
+_MAX_TERMS = 1024  # of a slice. cuBLAS splits longer sums better itself
 _UNSPLIT_TERMS = 256  # a sum no longer than this gains nothing from a split
 _TINY = 1 << 12  # multiply-adds. One kernel serves all of these, so that few need compiling.
 
@@ -109,7 +110,8 @@ def slices_of_sum(gemm: Gemm, multiprocessors: int) -> int:
         return 1
     tiles = ceil_div(gemm.m, _TILE) * ceil_div(gemm.n, _TILE)
     slices = min(_WAVES * multiprocessors // tiles, gemm.k // _MIN_TERMS)
-    return 1 << slices.bit_length() - 1 if slices >= _MIN_SLICES else 1
+    slices = 1 << slices.bit_length() - 1 if slices >= _MIN_SLICES else 1
+    return slices if gemm.k <= _MAX_TERMS * slices else 1
 
 
 def _bind_sliced(engine: CudaEngine, gemm: Gemm, dtype: DType, slices: int) -> Callable[..., None]:

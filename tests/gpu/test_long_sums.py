@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import pullback as pb
+from pullback.gpu.ops.contract import slices_of_sum
+from pullback.ops.gemm import arrange
 from pullback.testing import normal
 
 
@@ -21,3 +23,9 @@ def test_values(subscripts, dtype, terms):
     for _ in range(4):
         error = np.abs(np.asarray(f(*args).to_device("cpu")) - expected).max()
         assert error < 100 * np.finfo(dtype).eps * np.abs(expected).max()
+
+
+@pytest.mark.parametrize(("terms", "slices"), [(256, 1), (9003, 32), (20_001, 32), (1 << 18, 1)])
+def test_short_and_very_long_sums_stay_whole(terms, slices):
+    gemm = arrange(((2, 0), (2, 1), (0, 1)), {0: 128, 1: 97, 2: terms}, (False, False), pb.float64).gemm
+    assert slices_of_sum(gemm, 132) == slices

@@ -14,7 +14,8 @@ from pullback.gpu import CudaEngine, Launch, Step, catalogue, ctype, cuda_source
 
 SOURCE = cuda_source(__file__, "hermitian.cu")
 _FORWARD, _INVERSE = -1, 1
-_CHUNK_BYTES = 16 << 20  # with their result, these fill what an H100's second-level cache keeps
+_CHUNK_BYTES = 16 << 20  # two of these fill what an H100's second-level cache keeps
+_OVERLAPPING = 2  # chunks at a time, so that one starts while the last blocks of another finish
 _TYPES = {  # cufftType
     "c2c": {pb.float32: 0x29, pb.float64: 0x69},
     "r2c": {pb.float32: 0x2A, pb.float64: 0x6A},
@@ -82,12 +83,15 @@ def plan_c2c(engine: CudaEngine, x: Spec, *, axes: Axes, inverse: bool) -> Step:
     counts, moved = chunks(x, axes), tuple(range(1, len(axes) + 1))
     plans = [_shared_plan(engine, "c2c", x.with_shape((count, *signal.shape)), moved) for count in counts]
     calls = list(zip(plans, range(0, x.nbytes, counts[0] * signal.nbytes)))
+    work_area = max(plan.scratch for plan in plans)
 
     def run(source: int, result: int, scratch: int) -> None:
-        for plan, offset in calls:
-            plan.run(source + offset, result + offset, scratch, direction)
+        works = [
+            functools.partial(plan.run, source + at, result + at, scratch, direction) for plan, at in calls
+        ]
+        engine.overlap(works, 1 if work_area else _OVERLAPPING)
 
-    return Step(run, "cufft c2c", max(plan.scratch for plan in plans), launches=len(axes) * len(plans))
+    return Step(run, "cufft c2c", work_area, launches=len(axes) * len(plans), overwrites=0)
 
 
 def plan_r2c(engine: CudaEngine, x: Spec, *, axes: Axes) -> Step:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -194,6 +194,14 @@ class CudaDevice(Engine):
         if not count:
             return np.empty(0, dtype)
         return self.queue.transfers.read(address, count * np.dtype(dtype).itemsize).view(dtype)
+
+    def overlap(self, works: Sequence[graphs.Work], width: int) -> None:
+        """Queues independent works. In a graph, `width` of them run at a time."""
+        if self.queue.capturing:
+            waits = [{index - width} if index >= width else set() for index in range(len(works))]
+            return graphs.queue_branches(self.stream, works, waits)
+        for work in works:
+            work()
 
     def capture(self, work: graphs.Work) -> graphs.Work:
         """Records what `work` queues, and gives the function that replays it on the same addresses."""

@@ -14,7 +14,7 @@ class Step(NamedTuple):
     Operands are dense, in C order, and aligned to 16 bytes. `run` allocates nothing and writes only its
     outputs and its `scratch` bytes. A replayed graph repeats the work without calling `run`, so a step
     that reads the device from the host, or whose library call cannot be recorded, is not `capturable`.
-    `launches` is a rough count of its kernels. A `concurrent` step uses no vendor handle or other shared
+    `launches` is a rough count of its kernels. A `concurrent` step uses no handle's workspace or other shared
     state, so it may overlap other steps. If it `overwrites` an operand, given by its number, its first
     output may have that operand's address.
     """

@@ -58,21 +58,26 @@ def _gains(op: AnyOp, operands: Sequence[Spec], result: Spec, params: Params) ->
     return compile_mode() == "auto" and (op in _SCALAR or narrow or single or floors)
 
 
+def _patience(op: AnyOp, operands: Sequence[Spec], result: Spec) -> int:
+    """The elements after which NumPy has lost what compiling takes."""
+    if op in (order.argsort, sort.sort, sort.searchsorted):
+        return _HOT // _SORTING
+    long_sum = op is reduce.reduce_sum and not _is_narrow(operands[0], result)
+    has_whole_operand = any(x.size == result.size for x in operands)
+    long_rows = op in _ROUNDS_ONCE and result.shape[-1] >= _NARROW and has_whole_operand
+    return _HOT * _SUMMING if long_sum or long_rows else _HOT
+
+
 def compiled_when_hot(
     apply: Apply, engine: Engine, op: AnyOp, operands: Sequence[Spec], result: Spec, params: Params
 ) -> Apply:
     """`apply`, for an op with a large operand or result, or what takes its place if a kernel is faster."""
     if not _gains(op, operands, result, params):
         return apply
-    # The work of a gather or a search is its result, however large its table.
-    size = (
-        result.size if op in (gather.gather, sort.searchsorted) else max(x.size for x in (*operands, result))
-    )
-    owed, compiled = _HOT // (_SORTING if op in (order.argsort, sort.sort, sort.searchsorted) else 1), None
-    long_sum = op is reduce.reduce_sum and not _is_narrow(operands[0], result)
-    long_rows = op in _ROUNDS_ONCE and result.shape[-1] >= _NARROW and size in [x.size for x in operands]
-    if long_sum or long_rows:
-        owed *= _SUMMING
+    size = max(x.size for x in (*operands, result))
+    if op in (gather.gather, sort.searchsorted):  # their work is their result, however large the table
+        size = result.size
+    owed, compiled = _patience(op, operands, result), None
 
     def tiered(*given: Tensor) -> Tensor:
         nonlocal owed, compiled

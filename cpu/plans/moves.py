@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable
 
@@ -13,7 +12,7 @@ from pullback.core.dtypes import Array
 from pullback.core.primitive import Rule
 from pullback.core.spec import Shape, Spec, dense_strides
 from pullback.cpu import strided
-from pullback.ops import views
+from pullback.ops import assemble, views
 from pullback.ops.cumulative import widened
 from pullback.ops.gather import SHORT_SUM, Scatter, may_drift, selected
 
@@ -49,13 +48,13 @@ def update_slice(x: Spec, part: Spec, *, starts: Shape, steps: Shape) -> Rule:
 def concatenate(*xs: Spec, axis: int) -> Rule:
     if max(x.size for x in xs) < strided.MANY:
         return lambda *arrays: np.concatenate(arrays, axis)
-    *starts, total = itertools.accumulate((x.shape[axis] for x in xs), initial=0)
-    shape, before = (*xs[0].shape[:axis], total, *xs[0].shape[axis + 1 :]), (slice(None),) * axis
+    (whole,), steps = assemble.concatenate.infer(xs, {"axis": axis}), (1,) * xs[0].ndim
+    places = [views.as_slices(start, steps, x.shape) for x, start in zip(xs, assemble.part_starts(xs, axis))]
 
     def run(*arrays: Array) -> Array:
-        out = np.empty(shape, xs[0].dtype)
-        for start, a in zip(starts, arrays):
-            strided.assign(out[*before, start : start + a.shape[axis]], a)
+        out = np.empty(whole.shape, whole.dtype)
+        for place, a in zip(places, arrays):
+            strided.assign(out[place], a)
         return out
 
     return run

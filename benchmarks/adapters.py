@@ -7,7 +7,7 @@ Complex gradients are compared in PyTorch's convention (steepest ascent); an ada
 library returns the conjugate of that sets `conjugate_gradients`.
 """
 
-import sys
+import gc
 from functools import partial
 from types import SimpleNamespace
 
@@ -327,8 +327,11 @@ class PullbackEager(Adapter):
         self.pb.synchronize()
 
     def peak_bytes(self):
-        workspace = (32 << 20) * ("nvmath.bindings.cublas" in sys.modules)  # PyTorch's pool holds its own
-        return self.pb.zeros(1, device=self.device).device.memory_stats().peak_reserved + workspace
+        from pullback.gpu.vendor import Blas
+
+        # cuBLAS's workspaces lie outside our pool, and inside PyTorch's.
+        workspaces = sum(each.workspace_bytes for each in gc.get_objects() if type(each) is Blas)
+        return self.pb.zeros(1, device=self.device).device.memory_stats().peak_reserved + workspaces
 
 
 class Pullback(PullbackEager):

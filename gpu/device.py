@@ -197,11 +197,9 @@ class CudaDevice(Engine):
 
     def overlap(self, works: Sequence[graphs.Work], width: int) -> None:
         """Queues independent works. In a graph, `width` of them run at a time."""
-        if self.queue.capturing:
-            waits = [{index - width} if index >= width else set() for index in range(len(works))]
-            return graphs.queue_branches(self.stream, works, waits)
-        for work in works:
-            work()
+        graphs.queue_branches(
+            self.queue, works, lambda: [{i - width} if i >= width else set() for i in range(len(works))]
+        )
 
     def capture(self, work: graphs.Work) -> graphs.Work:
         """Records what `work` queues, and gives the function that replays it on the same addresses."""

@@ -70,8 +70,15 @@ def _captured(queue: Queue, work: Work) -> Work:
     return launch_and_finish if queue.must_finish else launch
 
 
-def queue_branches(stream: int, runs: Sequence[Work], waits: Sequence[set[int]]) -> None:
-    """During a capture, calls each of `runs` so that its work follows only that of its `waits`."""
+def queue_branches(queue: Queue, runs: Sequence[Work], waits: Callable[[], Sequence[set[int]]]) -> None:
+    """Calls each of `runs`. In a graph, its work follows only that of the runs that `waits` lists for it."""
+    if queue.capturing and len(runs) > 1:
+        return _capture_branches(queue.stream, runs, waits())
+    for run in runs:
+        run()
+
+
+def _capture_branches(stream: int, runs: Sequence[Work], waits: Sequence[set[int]]) -> None:
     entry = _position(stream).nodes
     ends: list[list[int]] = []
     for run, wait in zip(runs, waits):

@@ -19,13 +19,10 @@ from pullback.errors import DTypeError, OutOfMemoryError
 from pullback.gpu import graphs
 from pullback.gpu.device import CudaDevice
 from pullback.gpu.driver import cupy
-from pullback.gpu.ordering import Call, dependencies
+from pullback.gpu.ordering import Call, dependencies, with_rests
 from pullback.gpu.pool import Buffer
 from pullback.gpu.step import ALIGNMENT, Step
 from pullback.ops import views
-
-# A small buffer's place is not reused at once, since that would order steps that could overlap.
-_SMALL, _REST = 256 << 10, 32
 
 
 class Lowered:
@@ -42,8 +39,7 @@ class Lowered:
         self.input_specs, self.output_specs = program.input_specs, program.output_specs
         steps = _plan_all(engine, program.equations)
         self.storage = storage = plan_storage(program, steps, spare)
-        temporaries = storage.temporaries.values()
-        rested = [b._replace(last=b.last + _REST) if b.nbytes <= _SMALL else b for b in temporaries]
+        rested = with_rests(storage.temporaries.values())
         self.result_sizes = [atom.spec.nbytes for atom in storage.results]
         self.offsets, self.arena_size = plan_arena(rested, ALIGNMENT)
 
@@ -137,7 +133,7 @@ class Lowered:
         def run(*addresses: int) -> None:
             table = self.table([*addresses[:count], *map(addresses.__getitem__, homes)], addresses[-1])
             if queue.capturing:
-                graphs.queue_branches(queue.stream, self.bound(self.calls, table), waits())
+                graphs.queue_branches(queue, self.bound(self.calls, table), waits)
             else:
                 self.launch(table)
             for position, slot, nbytes in copies:

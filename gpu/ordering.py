@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from pullback.compiler.memory import Lifetime
 from pullback.gpu.step import Step
+
+_SMALL = 256 << 10  # bytes. A step on larger buffers fills the device by itself
+_REST = 32  # steps that may overlap, or small buffers that they write
 
 
 class Call(NamedTuple):
@@ -24,6 +28,20 @@ class _Tenant(NamedTuple):
     start: int
     stop: int
     slot: int
+
+
+def with_rests(buffers: Collection[Lifetime]) -> list[Lifetime]:
+    """Keeps the place of a small buffer free for a while, since reusing it orders steps that could overlap.
+
+    The rest also ends once enough others were born, so that it costs little where a step writes hundreds.
+    """
+    births = sorted(buffer.first for buffer in buffers if buffer.nbytes <= _SMALL)
+
+    def rested(buffer: Lifetime) -> Lifetime:
+        later = bisect.bisect_right(births, buffer.last) + _REST
+        return buffer._replace(last=min([buffer.last + _REST, *(at - 1 for at in births[later : later + 1])]))
+
+    return [rested(buffer) if buffer.nbytes <= _SMALL else buffer for buffer in buffers]
 
 
 def dependencies(calls: Sequence[Call], extents: Mapping[int, tuple[int, int]]) -> list[set[int]]:

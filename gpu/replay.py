@@ -115,13 +115,7 @@ class Replay:
         if not segment.graph:
             return runs
         waits = dependencies(segment.calls, self._lowered.extents)
-
-        def work() -> None:
-            if queue.capturing:
-                return graphs.queue_branches(queue.stream, runs, waits)
-            for run in runs:
-                run()
-
+        work = partial(graphs.queue_branches, queue, runs, lambda: waits)
         suspects = dict.fromkeys(call.step.label for call in segment.calls if not call.step.concurrent)
         return [graphs.capture(queue, work, suspects)]
 

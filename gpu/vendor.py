@@ -62,11 +62,11 @@ class Library:
 class Blas(Library):
     """cuBLAS, with a workspace of its own so that it allocates nothing inside a graph."""
 
-    def __init__(self, stream: int) -> None:
+    def __init__(self, stream: int, workspace_bytes: int = _BLAS_WORKSPACE) -> None:
         api = bindings("cublas", "cublas")
-        self._workspace = cupy().cuda.Memory(_BLAS_WORKSPACE)
+        self._workspace, self.workspace_bytes = cupy().cuda.Memory(workspace_bytes), workspace_bytes
         super().__init__(api, stream)
-        api.set_workspace(self.handle, self._workspace.ptr, _BLAS_WORKSPACE)
+        api.set_workspace(self.handle, self._workspace.ptr, workspace_bytes)
 
     def apart(self, workspace: int, call: Callable[..., object], *args: int) -> None:
         """Makes a call with `LEAST_BLAS_WORKSPACE` bytes of its own, so that its work may overlap others'."""
@@ -74,7 +74,7 @@ class Blas(Library):
         try:
             call(*args)
         finally:
-            self.api.set_workspace(self.handle, self._workspace.ptr, _BLAS_WORKSPACE)
+            self.api.set_workspace(self.handle, self._workspace.ptr, self.workspace_bytes)
 
 
 class Solver(Library):

@@ -21,12 +21,13 @@ from pullback.core.tensor import Tensor
 from pullback.ops import scalar, views
 from pullback.ops.contract import contract, contract_op, numbered
 from pullback.ops.elementwise import Elementwise
-from pullback.ops.gemm import Conj, Labels
+from pullback.ops.gemm import Conj, Labels, gemm_labels
 from pullback.ops.guard import guard_op
 from pullback.ops.reduce import Reduction
 
 _SMALL = 1 << 14  # elements; permuting fewer costs less than finding out whether to
 _RUN = 16  # elements that must be consecutive for memory to move at full speed
+_LARGE = 1 << 22  # elements of a result whose blocks keep a device busy even as a batch of GEMMs
 _SWEEPS = 4  # over all values; later ones seldom change an order
 
 
@@ -60,7 +61,7 @@ class _Contraction:
     """One equation. A label's role is the position of the tensor that lacks it, or -1 for a batch label."""
 
     def __init__(self, equation: Equation, layouts: Sequence[_Layout], target: Target) -> None:
-        self.labels, self.layouts = equation.params["labels"], layouts
+        self.labels, self.conj, self.layouts = equation.params["labels"], equation.params["conj"], layouts
         shapes = (atom.spec.shape for atom in (*equation.inputs, *equation.outputs))
         self.sizes = {k: n for term, shape in zip(self.labels, shapes) for k, n in zip(term, shape)}
         self.roles = {k: next((i for i in range(3) if k not in self.labels[i]), -1) for k in self.sizes}
@@ -106,6 +107,11 @@ class _Contraction:
                 first, second = (sorted(term, key=roles.__getitem__) for term in (first, second))
                 if first != second and not {i, j} & moved:
                     moved.add(min(i, j, key=weights.__getitem__))
+        if moved and len(terms) == 3 and weights[2] >= _LARGE:  # a loop of GEMMs may spare a permutation
+            given = tuple(terms[0]), tuple(terms[1]), tuple(terms[2])
+            moved = {
+                i for i, term in enumerate(gemm_labels(given, self.sizes, self.conj)) if term != given[i]
+            }
         return sum([weights[i] for i in moved]), scattered
 
     def _shortfall(self, run: Sequence[int]) -> float:

@@ -13,8 +13,10 @@ from functools import partial
 from pullback.gpu.driver import cupy
 from pullback.gpu.engine import CudaEngine
 from pullback.gpu.step import Step
+from pullback.gpu.vendor import Blas
 
 MAX_LANES = 8  # a device has that many hardware queues by default
+_BLAS_WORKSPACE = 1 << 20  # of each further lane, whose matrices are small
 
 
 def lane(engine: CudaEngine, number: int) -> CudaEngine:
@@ -24,6 +26,7 @@ def lane(engine: CudaEngine, number: int) -> CudaEngine:
         other = engine.private()
         other.queue.failures = engine.queue.failures
         other.release_with = other.queue.release_with = engine.release_with  # type: ignore[method-assign]
+        other.resource(Blas, partial(Blas, other.stream, _BLAS_WORKSPACE), Blas.close)
         return other
 
     return engine.resource((lane, number), opened, CudaEngine.close) if number else engine

@@ -155,10 +155,7 @@ def plan_group(engine: CudaEngine, *_: Spec, members: Members) -> Step:
 
     def run(*addresses: int) -> None:
         works = [partial(step.run, *addresses, *[x.ptr for x in literals]) for step in steps]
-        if queue.capturing and len(works) > 1:
-            return graphs.queue_branches(queue.stream, works, waits)
-        for work in works:
-            work()
+        graphs.queue_branches(queue, works, lambda: waits)
 
     steps = _steps(engine, layout, run)
     exclusive = [number for number, step in enumerate(steps) if not step.concurrent]

@@ -138,8 +138,10 @@ def test_a_batch_of_several_passes_goes_through_the_cache_in_chunks(shape, axes,
     ("shape", "axes"), [((19, 512, 512), (1, 2)), ((5, 41, 101, 105), (2, 3)), ((71, 31, 33, 35), (1, 2, 3))]
 )
 @pytest.mark.parametrize("name", ["fftn", "ifftn"])
-def test_chunks_give_the_whole_transform(name, shape, axes):
-    transform = pb.jit(lambda x: getattr(pb.fft, name)(x, axes=axes))
+@pytest.mark.parametrize("in_place", [False, True])
+def test_chunks_give_the_whole_transform(name, shape, axes, in_place):
+    negated = pb.negative if in_place else lambda x: x  # a temporary, which the transform may overwrite
+    transform = pb.jit(lambda x: negated(getattr(pb.fft, name)(negated(x), axes=axes)))
     assert len(cuda.chunks(Spec(shape, pb.complex64), axes)) > 1
     x = normal(*shape)(np.random.default_rng(0), pb.complex64)
     expected = getattr(np.fft, name)(x, axes=axes)

@@ -7,7 +7,7 @@ import pytest
 
 from pullback.compiler.memory import Lifetime, plan_arena
 from pullback.gpu import Step, scratch_layout
-from pullback.gpu.ordering import Call, dependencies
+from pullback.gpu.ordering import Call, dependencies, with_rests
 
 
 @pytest.mark.parametrize("count", [0, 1, 60, 1500])
@@ -28,6 +28,14 @@ def test_buffers_in_use_together_never_overlap(count):
 def test_a_long_chain_needs_a_few_buffers():
     _, total = plan_arena([Lifetime(4096, step, step + 1) for step in range(20_000)])
     assert total <= 4 * 4096
+
+
+def test_small_places_rest_along_a_chain_but_not_between_large_groups():
+    chain = [Lifetime(4096, step, step + 1) for step in range(100)]
+    assert len(set(plan_arena(with_rests(chain))[0][:32])) == 32
+    groups = [Lifetime(4096, step, step + 1) for step in range(50) for _ in range(100)]
+    assert with_rests(groups)[:-200] == groups[:-200]
+    assert all(rested.last >= given.last for rested, given in zip(with_rests(groups), groups))
 
 
 def test_scratch_parts_are_aligned():

@@ -56,12 +56,15 @@ def as_python(function: Function, *numbers: Any) -> Tensor:
     if function is ew.divide or (function is ew.pow and _is_fraction(numbers[1])):
         return function(*map(_as_float, numbers)).weakened()
     exact = function(*(operand(x) if isinstance(x, Tensor) else x for x in numbers))
+    if function is ew.floor_divide and type(numbers[0]) is int and numbers[0] == -_LIMIT:
+        exact = guard(exact, operand(numbers[1]) == -1, _OVERFLOW)
     if function in _UNDEFINED and (undefined := _UNDEFINED[function](numbers[1])) is not False:
         exact = guard(exact, operand(undefined), _NO_RESULT)
     negated = function is ew.negative or any(map(_is_negated, numbers))
     is_step = function in (ew.add, ew.subtract) and any(type(x) is int and abs(x) < _STEP for x in numbers)
-    if function not in _GROWING or is_step:
-        return _whole(exact, None, negated)
+    large = any(map(_may_be_large, numbers))
+    if function not in _GROWING or (is_step and not large):
+        return _whole(exact, convert(exact, dt.float64) if large else None, negated)
     rough = _GROWING[function](*map(_as_float, numbers))
     overflows = (rough >= _LIMIT) | (rough < -_LIMIT)
     checked, wrong = guard(exact, overflows, _OVERFLOW), overflows
@@ -69,6 +72,16 @@ def as_python(function: Function, *numbers: Any) -> Tensor:
         exponent = operand(numbers[1])
         checked, wrong = guard(checked, exponent < 0, _FRACTION, exponent), overflows | (exponent < 0)
     return _whole(checked, ew.where(wrong, rough, convert(exact, dt.float64)), negated)
+
+
+def is_huge(x: object) -> bool:
+    """Whether it is a Python int that no weak tensor can stand for: beyond int64, or within a step of it."""
+    return type(x) is int and abs(x) + _STEP >= _LIMIT
+
+
+def _may_be_large(x: Tensor | int) -> bool:
+    """Whether `x` may be within a step of the limit. An argument or a counter is not."""
+    return is_huge(x) or (isinstance(x, Tensor) and isinstance(x.form, Whole) and x.form.as_float is not None)
 
 
 def _counting(x: Any) -> Any:

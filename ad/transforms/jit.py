@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 import numpy as np
 
 import pullback.tree as tree
+from pullback.arrays.numbers import is_huge
 from pullback.core.caching import BoundedCache, exact_key
 from pullback.core.devices import common_engine, following, resolve
 from pullback.core.program import Program
@@ -87,7 +88,7 @@ class _Arguments:
         self, args: Sequence[Any], kwargs: dict[str, Any], numbers: set[int], names: set[str]
     ) -> None:
         self.static: dict[int | str, Any] = {}
-        self._huge: dict[int, int] = {}  # by leaf: Python ints that int64 cannot hold are static too
+        self._huge: dict[int, int] = {}  # by leaf: Python ints at or beyond the edge of int64 are static too
         if numbers or names:
             self.static = {i: x for i, x in enumerate(args) if i in numbers or i - len(args) in numbers}
             self.static |= {name: x for name, x in kwargs.items() if name in names}
@@ -97,7 +98,7 @@ class _Arguments:
         try:
             signature = tuple(map(signature_of, self.leaves))
         except AttributeError:
-            self._huge = {i: x for i, x in enumerate(self.leaves) if boundary.is_huge(x)}
+            self._huge = {i: x for i, x in enumerate(self.leaves) if is_huge(x)}
             self.leaves = [
                 boundary.as_tensor("jit", 0 if i in self._huge else x) for i, x in enumerate(self.leaves)
             ]

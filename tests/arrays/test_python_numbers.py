@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import sys
 
 import numpy as np
 import pytest
@@ -69,6 +70,20 @@ def test_negative_and_large_powers_are_floats_where_floats_are_wanted(device):
         assert_close(pb.jit(f)(x, k), f(x, k))
     assert pb.jit(lambda x, k: x[2**k - 1])(x, 1) == 2
     assert pb.fori_loop(0, 4, lambda i, total: total + 2**-i, 0.0) == 1.875
+
+
+@pytest.mark.parametrize(
+    ("f", "n"),
+    [
+        (lambda n: n + 1, sys.maxsize),
+        (lambda n: n - 9, -sys.maxsize),
+        (lambda n: n * 2 + 2**30, 2**62 - 2**20),
+        (lambda n: (n | sys.maxsize) + 1, 3),
+        (lambda n: (-sys.maxsize - 1) // n, -1),
+    ],
+)
+def test_a_small_step_at_the_edge_of_int64_does_not_wrap(f, n):
+    assert outcome(pb.jit(f), n) in (f(n), "raises")
 
 
 def test_an_int_that_overflows_in_a_loop_raises():

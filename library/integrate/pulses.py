@@ -3,11 +3,11 @@
 A formula places a pulse by `t - centre`, or between two edges. So the zeros of the field's linear functions
 of time, and the points between those, are candidates. One is a pulse if some value that depends on time alone
 has a peak there, and one level on both sides. That takes a few dozen values, however narrow the pulse is.
+Behind a sawtooth or a wave, the candidates of one period stand for those of all.
 """
 
 from __future__ import annotations
 
-import enum
 import functools
 import math
 from collections.abc import Sequence
@@ -15,91 +15,30 @@ from typing import NamedTuple
 
 import pullback as pb
 from pullback import Tensor
-from pullback.extend import Equation, HigherOrderPrimitive, is_inexact, ops
+from pullback.integrate.drives import Cycle, Drive, RepeatingDrive
 
-_MAX_SIZE = 64  # elements of a value that is looked at; more pulses than this leave no long gaps
-_RATIO, _RUNGS = 4.0, 16  # of the distances from a candidate, which go from 1e-9 of the span to all of it
+_RATIO, _RUNGS = 4.0, 16  # of the distances from a candidate, which go from 1e-9 of its reach to all of it
 _LEVEL = 0.1  # of a peak's height, within which a value has fallen off
 _AHEAD, _BEHIND = 0.5, 2.0  # of its distance from a pulse, that a step may cover
-
-_BOUNDS = ops.maximum, ops.minimum
-_THRESHOLDS = ops.less, ops.less_equal, *_BOUNDS
-_WAVES = ops.sin, ops.cos, ops.square, ops.multiply  # they make no pulse by themselves
-
-
-class _Kind(enum.IntEnum):
-    """How a value depends on time. One that depends on the state is None."""
-
-    CONSTANT = 0
-    LINEAR = 1
-    WAVE = 2
-    OTHER = 3
-
-
-class _Value(NamedTuple):
-    tensor: Tensor
-    kind: _Kind
-    unbounded: _Value | None = None  # the linear value that this is, up to a bound
+# Of a period: a candidate's reach, and the longest step, whose stages meet a pulse too wide to be found.
+_SHARE = 0.25
 
 
 class Pulses(NamedTuple):
     centres: Tensor
     widths: Tensor  # infinite for a candidate that is no pulse
+    periods: Tensor | None  # infinite for one that does not repeat
 
     def longest_step(self, t: Tensor, direction: Tensor) -> Tensor:
         gaps = direction * (self.centres - t)
-        return pb.min(pb.maximum(self.widths, pb.maximum(_AHEAD * gaps, -_BEHIND * gaps)))
+        if self.periods is not None:
+            gaps = _nearest_to_zero(gaps, self.periods)
+        steps = pb.maximum(self.widths, pb.maximum(_AHEAD * gaps, -_BEHIND * gaps))
+        return pb.min(steps if self.periods is None else pb.minimum(steps, _SHARE * self.periods))
 
 
-def _kind(equation: Equation, kinds: Sequence[_Kind]) -> _Kind:
-    moving = {i for i, kind in enumerate(kinds) if kind}
-    if not moving:
-        return _Kind.CONSTANT
-    linear = ({arg} if isinstance(arg, int) else arg for arg in equation.op.transpose_rules)
-    if is_inexact(equation.outputs[0].spec.dtype) and any(all(i in args for i in moving) for args in linear):
-        return max(kinds)
-    return max(*kinds, _Kind.WAVE) if equation.op in _WAVES else _Kind.OTHER
-
-
-def _lines(equation: Equation, operands: Sequence[_Value], result: Tensor) -> list[Tensor]:
-    """Linear functions of time whose zeros the op makes special. A product or a view adds none."""
-    op, kinds, xs = equation.op, [x.kind for x in operands], [x.tensor for x in operands]
-    if max(kinds, default=None) is not _Kind.LINEAR:
-        return []
-    if op in _THRESHOLDS:
-        return [xs[0] - xs[1]]
-    if op is ops.searchsorted and xs[0].size * xs[1].size <= _MAX_SIZE:
-        return [xs[0].reshape(-1, 1) - xs[1].reshape(-1)]
-    is_sum = len(xs) > 1 and 0 not in op.transpose_rules and _kind(equation, kinds) is _Kind.LINEAR
-    return [result] if is_sum else []
-
-
-class _Drive:
-    """What a field computes from time alone: `lines` that may place a pulse, and `shapes` it may have."""
-
-    def __init__(self, program: pb.Program, consts: Sequence[Tensor], t: Tensor) -> None:
-        self.lines, self.shapes = [t], list[Tensor]()
-        self.run(program, [*(_Value(x, _Kind.CONSTANT) for x in consts), _Value(t, _Kind.LINEAR), None])
-
-    def run(self, program: pb.Program, inputs: Sequence[_Value | Tensor | None]) -> Sequence[_Value | None]:
-        return program.evaluate(*inputs, apply=self.apply)  # type: ignore[arg-type,return-value]
-
-    def apply(self, equation: Equation, given: Sequence[_Value | Tensor | None]) -> Sequence[_Value | None]:
-        op, params = equation.op, equation.params
-        if isinstance(op, HigherOrderPrimitive) and (op.transparent or op is ops.checkpoint):
-            return self.run(op.programs(params)[0], given)
-        known = [_Value(x, _Kind.CONSTANT) if isinstance(x, Tensor) else x for x in given if x is not None]
-        if len(known) < len(given) or op.has_effects(params):
-            return [None] * len(equation.outputs)
-        operands, kinds = [x.tensor for x in known], [x.kind for x in known]
-        results, kind = op.unpack(op(*operands, **params)), _kind(equation, kinds)
-        if kind is _Kind.OTHER:
-            self.shapes += [y for y in results if 0 < y.size <= _MAX_SIZE]
-        lines = _lines(equation, [x.unbounded or x for x in known], results[0])
-        self.lines += [line for line in lines if line.size <= _MAX_SIZE]
-        is_bounded = op in _BOUNDS and sorted(kinds) == [_Kind.CONSTANT, _Kind.LINEAR]
-        unbounded = known[kinds.index(_Kind.LINEAR)] if is_bounded else None
-        return [_Value(y, kind, unbounded) for y in results]
+def _nearest_to_zero(x: Tensor, periods: Tensor) -> Tensor:
+    return x - pb.where(periods < math.inf, periods, 0) * pb.round(x / periods)
 
 
 def _joined(values: Sequence[Tensor]) -> Tensor:
@@ -115,21 +54,53 @@ def _width(shape: Tensor, rungs: Tensor) -> Tensor:
     return pb.min(pb.where((inside > 0) & (inside < rungs[-2]), inside, math.inf))
 
 
+def _zeros(before: Sequence[Tensor], after: Sequence[Tensor], t0: Tensor, t1: Tensor) -> Tensor:
+    """Of the lines that have these values at the two times."""
+    first, last = _joined(before), _joined(after)
+    return t0 + (t1 - t0) * (first / (first - last))
+
+
+def _with_midpoints(zeros: Tensor) -> Tensor:
+    return pb.concat([zeros, (zeros[1:] + zeros[:-1]) / 2])
+
+
+def _repeating(
+    before: Sequence[Cycle], after: Sequence[Cycle], t0: Tensor, t1: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The candidates in the middle of the span, and their periods."""
+    first, last = ([line for cycle in side for line in cycle.lines] for side in (before, after))
+    zeros = _zeros(first, last, t0, t1)
+    counts = [
+        pb.broadcast_to(b.count - a.count, line.shape) for a, b in zip(before, after) for line in a.lines
+    ]
+    periods = abs((t1 - t0) / _joined(counts))
+    real = pb.isfinite(zeros) & (periods > 0)
+    zeros, periods = pb.where(real, zeros, t0), pb.where(real, periods, math.inf)
+    order = pb.argsort(zeros)
+    order = order[pb.argsort(periods[order])]  # neighbours have one period
+    centres, periods, middle = _with_midpoints(zeros[order]), periods[order], (t0 + t1) / 2
+    periods = pb.concat([periods, pb.where(periods[1:] == periods[:-1], periods[1:], math.inf)])
+    return middle + _nearest_to_zero(centres - middle, periods), periods
+
+
 def find_pulses(program: pb.Program, consts: Sequence[Tensor], t0: Tensor, t1: Tensor) -> Pulses | None:
     """For the field `program(*consts, t, y)`. None if its ops cannot make any."""
-    drive = functools.partial(_Drive, program, consts)
+    drive = functools.partial(Drive, program, consts)
     first = drive(t0)
     if not first.shapes:
         return None
     low, high = pb.minimum(t0, t1), pb.maximum(t0, t1)
-    before, after = _joined(first.lines), _joined(drive(t1).lines)
-    zeros = t0 + (t1 - t0) * (before / (before - after))
-    zeros = pb.sort(pb.where((zeros > low) & (zeros < high), zeros, low))
-    centres = pb.concat([zeros, (zeros[1:] + zeros[:-1]) / 2])
-    rungs = (high - low) * _RATIO ** pb.arange(1.0 - _RUNGS, 1)
+    zeros = _zeros(first.lines, drive(t1).lines, t0, t1)
+    centres = _with_midpoints(pb.sort(pb.where((zeros > low) & (zeros < high), zeros, low)))
+    reaches, periods = pb.broadcast_to(high - low, centres.shape), None
+    if cycles := RepeatingDrive(program, consts, t0).cycles:
+        more, periods = _repeating(cycles, RepeatingDrive(program, consts, t1).cycles, t0, t1)
+        periods = pb.concat([pb.full(centres.shape, math.inf), periods])
+        centres, reaches = pb.concat([centres, more]), pb.minimum(high - low, _SHARE * periods)
 
-    def width(centre: Tensor) -> Tensor:
+    def width(centre: Tensor, reach: Tensor) -> Tensor:
+        rungs = reach * _RATIO ** pb.arange(1.0 - _RUNGS, 1)
         times = pb.clip(centre + pb.concat([pb.zeros(1), -rungs, rungs]), low, high)
         return _width(pb.vmap(lambda t: _joined(drive(t).shapes))(times), rungs)
 
-    return Pulses(centres, pb.vmap(width)(centres))
+    return Pulses(centres, pb.vmap(width)(centres, reaches), periods)

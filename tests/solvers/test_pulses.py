@@ -86,3 +86,54 @@ def test_other_drives_keep_the_steps_of_scipy(drive, device):
     theirs = scipy.integrate.solve_ivp(lambda t, y: drive(np, t) - y, (0, 10), [1.0])
     assert ours.nfev == theirs.nfev
     assert_close(ours.y[:, -1], theirs.y[:, -1], 1e-10)
+
+
+PERIOD = 10.0
+# Each has area 1 in every period.
+TRAINS = {
+    "kicks": lambda t: pb.where((t - 3) % PERIOD < WIDTH, 1 / WIDTH, 0),
+    "between edges": lambda t: ((t % PERIOD > 7) & (t % PERIOD < 7 + WIDTH)) / WIDTH,
+    "before the end": lambda t: (pb.fmod(t, PERIOD) > PERIOD - WIDTH) / WIDTH,
+    "gaussians": lambda t: gaussian(t % PERIOD, centre=6.1),
+    "by floor": lambda t: gaussian(t - PERIOD * pb.floor(t / PERIOD), centre=6.1),
+    "by rounding": lambda t: gaussian(t - 1 - PERIOD * pb.round((t - 1) / PERIOD), centre=0),
+    "triangles": lambda t: pb.maximum(1 - abs(t % PERIOD - 4) / WIDTH, 0) / WIDTH,
+    "table": lambda t: pb.interp(
+        t % PERIOD, pb.asarray([0, 4, 4.1, 4.2, 10]), pb.asarray([0, 0, 10.0, 0, 0])
+    ),
+    "two trains": lambda t: pb.mean(gaussian(t % pb.asarray([10, 5.0]), centre=2.2) / pb.asarray([1, 2.0])),
+    "a power of a wave": lambda t: (
+        pb.sin(math.pi * t / PERIOD) ** 2000 / (math.comb(2000, 1000) / 4**1000 * PERIOD)
+    ),
+    "the crests of a wave": lambda t: (
+        (pb.cos(2 * math.pi * (t - 2) / PERIOD) > math.cos(math.pi / 1000)) / WIDTH
+    ),
+    "a square wave": lambda t: pb.where(t % PERIOD > 7, 1 / 3, 0),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "kicks" else pytest.param(name, marks=pytest.mark.slow) for name in TRAINS]
+)
+@pytest.mark.parametrize("span", [(0, 100), (100, 0), (20, 30)], ids=str)
+def test_every_pulse_of_a_train_is_seen(name, span, device):
+    solution = pb.integrate.solve_ivp(lambda t, y: TRAINS[name](t) + 0 * y, span, 0.0, rtol=1e-9, atol=1e-9)
+    assert_close(solution.y[-1], (span[1] - span[0]) / PERIOD, 1e-4)
+
+
+@pytest.mark.slow
+def test_each_example_has_its_own_train_and_derivatives(device):
+    def f(area, period):
+        return excited(lambda t: gaussian(t % period, centre=3.0), area)
+
+    slopes = pb.jit(pb.vmap(pb.grad(f), (None, 0)))(0.1, np.array([10.0, 25.0]))
+    assert_close(slopes, np.array([10 * math.cos(1), 4 * math.cos(0.4)]), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_table_with_computed_indices_is_read_only_within_its_bounds(device):
+    table = pb.asarray([1.0, 2.0, 3.0])
+    solution = pb.integrate.solve_ivp(
+        lambda t, y: table[pb.floor(t % 3).astype(int)] + 0 * y, (0, 30), 0.0, rtol=1e-8, max_step=0.5
+    )
+    assert_close(solution.y[-1], 60.0, 1e-4)

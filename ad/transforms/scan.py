@@ -19,8 +19,9 @@ from pullback.ops.assemble import concatenate, span
 from pullback.ops.call import checkpoint_op
 from pullback.ops.higher_order import closed_program, without_calls
 from pullback.transforms import bodies, boundary
+from pullback.transforms.invariants import hoisted
 from pullback.transforms.masks import cut, merge, partition
-from pullback.transforms.scan_rules import hoisted, loop, row_spec
+from pullback.transforms.scan_rules import loop, row_spec
 
 _LEAST_RADIX = 4  # more levels of shorter scans would keep no fewer carries, and take longer
 

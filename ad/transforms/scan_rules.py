@@ -16,10 +16,11 @@ from pullback.ops import views
 from pullback.ops.assemble import resized
 from pullback.ops.control import scan_op
 from pullback.ops.gather import SHORT_SUM
-from pullback.ops.higher_order import per_program, stage_function, without_calls
+from pullback.ops.higher_order import stage_function
 from pullback.transforms import bodies
 from pullback.transforms.bodies import rewired
 from pullback.transforms.boundary import or_zeros
+from pullback.transforms.invariants import hoisted
 from pullback.transforms.linear import Pull, Tangents
 from pullback.transforms.masks import Mask, cut, merge, partition, present, without_none
 from pullback.transforms.programs import Split, batch_program, jvp_program, transpose_program, vjp_programs
@@ -28,30 +29,6 @@ from pullback.transforms.sums import Scattered, Total, separated, sparse_outputs
 # The backward loop stacks the pieces of a constant's cotangent, and adds them up afterwards, unless they
 # would have more elements than this and than the constant. Then it adds each to a carry.
 _MAX_STACKED = 1 << 22
-
-
-class Hoisted(NamedTuple):
-    prelude: Program  # from the constants to all that is the same at every step
-    body: Program  # takes that as its constants
-
-
-@per_program
-def hoisted(body: Program, consts: int) -> Hoisted:
-    body = without_calls(body)
-    invariant: set[Atom] = {*body.inputs[:consts], *body.constants}
-    before, inside = [], []
-    for equation in body.equations:
-        same = all(atom in invariant or isinstance(atom, Literal) for atom in equation.inputs)
-        same = same and not equation.op.has_effects(equation.params)
-        if same:
-            before.append(equation)
-            invariant.update(equation.outputs)
-        if not same or equation.op in (views.broadcast, views.iota):  # those cost less to repeat than to read
-            inside.append(equation)
-    rest = Program((), {}, inside, body.outputs).pruned()
-    needed = [var for var in rest.free_variables() if var in invariant]
-    prelude = Program(body.inputs[:consts], body.constants, before, needed).pruned()
-    return Hoisted(prelude, rewired(rest, [*needed, *body.inputs[consts:]]))
 
 
 def loop(

@@ -50,6 +50,7 @@ class _Fuser:
         self.second_passes = second_passes(program)
         self.recipes = recipes(program, target)
         self.made_by: dict[Atom, Equation] = {e.outputs[0]: e for e in program.equations if e.op in _IN_ORDER}
+        self.pointwise_values = {e.outputs[0] for e in program.equations if isinstance(e.op, Elementwise)}
         self.steps: list[Group | Equation] = []  # last first
         self.aliases: dict[Var, Equation] = {}
         self.reads: dict[Var, dict[tuple[Group, Index], None]] = {}  # which kernels want which elements
@@ -209,12 +210,17 @@ class _Fuser:
             home = self.in_passing(equation, nodes)
             # Its own plan would first have each part of a `roll` copied out.
             sliced = self.target.gathers_freely and all(map(self.is_slice, equation.inputs))
-            if not home and copies and not sliced:
+            if copies and not (home or sliced or self.is_mostly_computed(var, parts[-1].atom)):
                 return self.alone(equation)
             reads = [home or self.as_result(var, nodes)]
         for group, index in reads:
             group.weight += nodes
             self.join(group, Member(equation, index, [(part.atom, part.within(index)) for part in parts]))
+
+    def is_mostly_computed(self, var: Var, part: Atom) -> bool:
+        """Whether a large kernel would make nearly all of `var` only to have it copied: a grid's interior."""
+        is_private = part in self.pointwise_values and part not in self.stored and part not in self.reads
+        return is_private and self.target.small < var.spec.size <= _MAX_STRAYING * part.spec.size
 
     def is_slice(self, atom: Atom) -> bool:
         return atom in self.made_by and self.made_by[atom].op is views.slice_

@@ -107,6 +107,44 @@ def test_a_stencil_and_its_transpose_are_one_kernel_each(f, target):
         assert [e.op.name for e in schedule(pb.make_program(g, u), target).equations] == ["fused"]
 
 
+INTERIOR = np.s_[1:-1, 1:-1]
+
+
+def smoothed(u):
+    return (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2]) / 4
+
+
+INTERIOR_STEPS = {
+    "set": lambda xp, u: updated(xp, u, INTERIOR, smoothed(u)),
+    "pointwise": lambda xp, u: updated(xp, u, INTERIOR, xp.sin(u[INTERIOR])),
+    "shifted": lambda xp, u: updated(xp, u, np.s_[1:], xp.sin(u[:-1])),
+    "pad": lambda xp, u: xp.pad(smoothed(u), 1),
+    "concatenate": lambda xp, u: xp.concatenate([u[:1], xp.sin(u[1:]) - u[:-1] / 2]),
+}
+
+
+@pytest.mark.parametrize("target", [CPU, CUDA], ids=["cpu", "cuda"])
+@pytest.mark.parametrize("name", INTERIOR_STEPS)
+def test_the_interior_of_a_large_grid_is_updated_in_one_kernel(name, target):
+    program = pb.make_program(lambda u: INTERIOR_STEPS[name](pb, u), Spec((256, 300), "float64"))
+    assert [e.op.name for e in schedule(program, target).equations] == ["fused"]
+
+
+@pytest.mark.parametrize("name", INTERIOR_STEPS)
+def test_a_loop_updates_the_interior_of_its_carry(name, device):
+    step, u = INTERIOR_STEPS[name], normal(301, 263)(np.random.default_rng(0), np.dtype("complex128")) / 4
+
+    def looped(u):
+        y, pull = pb.vjp(lambda u: pb.fori_loop(0, 3, lambda _, u: step(pb, u), u), u)
+        return y, pull(u)
+
+    with pb.default_device("cpu"):
+        gradient = pb.vjp(lambda u: step(pb, step(pb, step(pb, u))), pb.asarray(u))[1](pb.asarray(u))
+    compiled = pb.prepare(pb.make_program(looped, u), device)
+    for _ in range(4):
+        assert_close(compiled.run(u), (step(np, step(np, step(np, u))), gradient))
+
+
 @pytest.mark.nvrtc
 def test_stencils_compile_for_cuda():
     for seed in range(3):

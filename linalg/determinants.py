@@ -169,8 +169,27 @@ def _adjugate_slope_transpose(ct: Tensor, a: Tensor, e: Spec) -> Tensor:
     return _adjugate_slope(a, ct.mH).mH  # second derivatives are symmetric
 
 
-# Expanding by cofactors, d det = trace(adjugate(a) da); and so d log det = trace(inv(a) da).
-_det.def_jvp(lambda t, y, *operands: pb.sum(multiply_tangent(t[0], _adjugate(*operands).mT), axis=(-2, -1)))
+def _written_cofactors(a: Tensor) -> Tensor:
+    """Of matrices with two or three rows. Each is exact for entries that differ from `a`'s by rounding."""
+    size, wide = a.shape[-1], a.astype(np.promote_types(a.dtype, np.float64))
+
+    def cofactor(i: int, j: int) -> Tensor:
+        def at(down: int, across: int) -> Tensor:
+            return wide[..., (i + down) % size, (j + across) % size]
+
+        return (-1) ** (i + j) * at(1, 1) if size == 2 else at(1, 1) * at(2, 2) - at(1, 2) * at(2, 1)
+
+    rows = [pb.stack([cofactor(i, j) for j in range(size)], axis=-1) for i in range(size)]
+    return pb.stack(rows, axis=-2).astype(a.dtype)
+
+
+@_det.def_jvp
+def _det_jvp(tangents: Tangents, _: Tensor, a: Tensor, *factors: Tensor) -> Tensor:
+    """Expanding by cofactors, d det = trace(adjugate(a) da)."""
+    cofactors = _written_cofactors(a) if a.shape[-1] in (2, 3) else _adjugate(a, *factors).mT
+    return pb.sum(multiply_tangent(tangents[0], cofactors), axis=(-2, -1))
+
+
 _adjugate.def_jvp(lambda t, y, a, *_: _adjugate_slope(a, t[0]))
 
 

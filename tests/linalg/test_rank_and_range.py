@@ -20,24 +20,33 @@ def leibniz(a):
     )
 
 
-def test_det_has_two_exact_derivatives_at_every_rank(draw, device):
-    deficient = [draw(3, rank) @ draw(rank, 3) for rank in range(3)]
-    exact = [np.eye(3, k=1), np.eye(3, k=2), np.diag([0.0, 2, 0]), np.ones((3, 3))]
+@pytest.mark.parametrize("n", [2, 3, 4])
+def test_det_has_two_exact_derivatives_at_every_rank(n, draw, device):
+    deficient = [draw(n, rank) @ draw(rank, n) for rank in range(n)]
+    exact = [np.eye(n, k=1), np.eye(n, k=2), np.diag(2.0 * np.eye(n)[1]), np.ones((n, n))]
     for a in deficient + [x.astype(deficient[0].dtype) for x in exact]:
         check_grads(la.det, [a])
-        x, dx = pb.asarray(a), pb.asarray(draw(3, 3))
+        x, dx = pb.asarray(a), pb.asarray(draw(n, n))
         got, want = (pb.jvp(pb.grad(lambda a, f=f: f(a).real), (x,), (dx,)) for f in (la.det, leibniz))
         np.testing.assert_allclose(to_numpy(pb.stack(got)), to_numpy(pb.stack(want)), atol=1e-13)
 
 
-def test_det_has_a_third_derivative_where_it_is_not_zero(draw, device):
-    check_grads(la.det, [draw(3, 3)], order=3, modes=["rev"])
+@pytest.mark.parametrize("n", [3, 4])
+def test_det_has_a_third_derivative_where_it_is_not_zero(n, draw, device):
+    check_grads(la.det, [draw(n, n)], order=3, modes=["rev"])
+
+
+def test_a_small_det_has_a_third_derivative_at_zero(device):
+    assert pb.grad(pb.grad(pb.grad(lambda t: la.det(t * pb.eye(3)))))(0.0) == 6
 
 
 def test_det_stays_in_range(device):
     assert float(la.det(pb.asarray(np.diag([1e200, 1e200, 1e-200, 1e-200])))) == pytest.approx(1)
     gradient = pb.grad(la.det)(pb.asarray(np.diag([1e-200, 2e-200])))
     assert_close(gradient, np.diag([2e-200, 1e-200]))
+    gradient = pb.grad(la.det)(pb.asarray(np.diag([1e-200, 1e-200, 1e200, 1e100])))
+    np.testing.assert_allclose(to_numpy(gradient), np.diag([1e100, 1e100, 1e-300, 1e-200]), rtol=1e-13)
+    assert not pb.any(pb.grad(la.det)(pb.full((3, 3), 1e25, pb.float32)))
     assert float(la.det(pb.asarray([[0, 2], [3, 1]]))) == -6
 
 

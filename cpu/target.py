@@ -23,6 +23,7 @@ TARGET = Target(
     small=1 << 14,  # fits the second-level cache
     large=1 << 20,  # does not fit the last one
     max_recomputed_nodes=0,  # a core has no arithmetic to spare
+    min_repeating=1 << 14,  # the call of a second kernel then costs little
     gathers_freely=False,  # a vector gather loads its lanes one by one
     max_stacked=0,  # a call costs less than copying its operand
     min_transposed=math.inf,  # a fused kernel transposes in blocks by itself

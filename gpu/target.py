@@ -24,6 +24,7 @@ TARGET = Target(
     small=1 << 14,
     large=1 << 20,
     max_recomputed_nodes=24,  # what the wait for one load hides
+    min_repeating=1 << 20,  # a smaller kernel has idle lanes, and a launch costs more
     gathers_freely=True,  # every thread has an address of its own anyway
     max_stacked=1 << 18,  # a thread each still leaves room on the device
     min_transposed=1 << 14,  # a tiled kernel reads and writes whole cache lines

@@ -327,7 +327,7 @@ def _repeats_much(group: Group, var: Var, index: Index) -> bool:
     if not is_inexact(var.spec.dtype) or len(group.sizes) - 1 not in dims:
         return False
     repeats = group.count(group.others(list(dims)))
-    return group.count(group.dims) >= group.target.large and repeats >= _MAX_REPEATS
+    return group.count(group.dims) >= group.target.min_repeating and repeats >= _MAX_REPEATS
 
 
 def fuse(program: Program, target: Target, scalars: frozenset[int]) -> Program:

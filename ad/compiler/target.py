@@ -55,6 +55,7 @@ class Target(NamedTuple):
     small: int  # below this, starting a kernel costs more than its memory traffic
     large: int  # from this on, a kernel's time is that of its memory traffic
     max_recomputed_nodes: int  # of a large value that several kernels compute again, so that none stores it
+    min_repeating: int  # points from which a kernel reads a stored value sooner than compute it for many rows
     gathers_freely: bool  # whether an access at a computed position costs no more than any other
     max_stacked: int  # of the operands of independent calls that become one call
     min_transposed: float  # from this on, a transpose that must be stored is left to its own kernel

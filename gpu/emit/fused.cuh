@@ -80,6 +80,14 @@ inline float quick_sqrt(float x) {
 
 // ---- Memory ----
 
+// min(position, last), hidden from the optimizer. Where NVRTC 13 can drop such a clamp, it derives the address from
+// a neighbour's position before that was clamped, which for -1 lies 2**32 elements away.
+inline unsigned clamped(unsigned position, unsigned last) {
+  asm("min.u32 %0, %0, %1;" : "+r"(position) : "r"(last));
+  return position;
+}
+inline unsigned long long clamped(unsigned long long position, unsigned long long last) { return min(position, last); }
+
 template <int BYTES> struct Word;
 template <> struct Word<1> { using Type = char; };
 template <> struct Word<2> { using Type = short; };

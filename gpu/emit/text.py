@@ -72,7 +72,8 @@ class Text:
     def element(self, access: int, lane: str = "") -> str:
         buffer, position = self.space.accesses[access].buffer, self.position(access, lane)
         if self.space.accesses[access].strays:  # as an unsigned number, a negative position is too large
-            position = f"min(U({position}), {self.parameter(f'end{buffer}', self.sizes[buffer] - 1, 'U')})"
+            last = self.parameter(f"end{buffer}", self.sizes[buffer] - 1, "U")
+            position = f"clamped(U({position}), {last})"
         return f"b{buffer}[{position}]"
 
     def pack(self, access: int) -> str:

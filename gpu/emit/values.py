@@ -104,7 +104,7 @@ class ValueWriter(Text):
         elif node.kind == "lookup":
             last = self.parameter(f"last{buffer}", self.sizes[buffer] - 1)
             if self.nodes[node.args[0]].dtype is dt.uint64:
-                value = f"b{buffer}[min(U({args[0]}), U({last}))]"
+                value = f"b{buffer}[clamped(U({args[0]}), U({last}))]"
             else:
                 value = f"b{buffer}[I(max(0ll, min({args[0]}, pb::i64({last}))))]"
         else:

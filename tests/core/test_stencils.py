@@ -145,6 +145,20 @@ def test_a_loop_updates_the_interior_of_its_carry(name, device):
         assert_close(compiled.run(u), (step(np, step(np, step(np, u))), gradient))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_loop_reads_before_the_start_of_a_long_vector(dtype, device):
+    def step(xp, u):
+        wide = xp.pad(u, 1)
+        return (wide[2:] + wide[:-2] * u) / 2
+
+    u = np.random.default_rng(0).random(1 << 20).astype(dtype)  # whole blocks, so few positions need a clamp
+    compiled = pb.prepare(
+        pb.make_program(lambda u: pb.fori_loop(0, 2, lambda _, u: step(pb, u), u), u), device
+    )
+    for _ in range(4):
+        assert_close(compiled.run(u), step(np, step(np, u)))
+
+
 @pytest.mark.nvrtc
 def test_stencils_compile_for_cuda():
     for seed in range(3):

@@ -31,6 +31,7 @@ TARGET = Target(
     min_assembled=1 << 14,  # its kernel moves 16 bytes at a time, and reads each element once
     gemm_rate=80,
     strided_rate=37,
+    min_looped_product=1 << 22,  # its blocks fill the device, though cuBLAS splits no sum of a batch
     min_fused_matrix=1 << 20,  # they load 16 bytes at a time
     max_gram_bytes=1 << 20,  # half the registers of a cluster of 16 blocks hold two rows
     gates=GateLimits(

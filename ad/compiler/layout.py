@@ -27,7 +27,6 @@ from pullback.ops.reduce import Reduction
 
 _SMALL = 1 << 14  # elements; permuting fewer costs less than finding out whether to
 _RUN = 16  # elements that must be consecutive for memory to move at full speed
-_LARGE = 1 << 22  # elements of a result whose blocks keep a device busy even as a batch of GEMMs
 _SWEEPS = 4  # over all values; later ones seldom change an order
 
 
@@ -71,6 +70,7 @@ class _Contraction:
         self.handicap = 0.0 if sides[2] == 1 else math.inf  # of not being a GEMM
         if target.strided_rate:
             self.handicap = max(work / target.strided_rate, memory) - max(work / target.gemm_rate, memory)
+        self.may_loop = layouts[2].size >= target.min_looped_product
         self._costs: dict[tuple[Shape | None, ...], float] = {}
         for position, layout in enumerate(layouts):
             layout.uses.append((self, position))
@@ -107,7 +107,7 @@ class _Contraction:
                 first, second = (sorted(term, key=roles.__getitem__) for term in (first, second))
                 if first != second and not {i, j} & moved:
                     moved.add(min(i, j, key=weights.__getitem__))
-        if moved and len(terms) == 3 and weights[2] >= _LARGE:  # a loop of GEMMs may spare a permutation
+        if moved and len(terms) == 3 and self.may_loop:  # a loop of GEMMs may spare a permutation
             given = tuple(terms[0]), tuple(terms[1]), tuple(terms[2])
             moved = {
                 i for i, term in enumerate(gemm_labels(given, self.sizes, self.conj)) if term != given[i]

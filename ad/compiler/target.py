@@ -68,6 +68,7 @@ class Target(NamedTuple):
     loops: LoopLimits  # on those that are one kernel
     groups: GroupLimits = GroupLimits()  # of independent small steps, which run together
 
+    min_looped_product: float = float("inf")  # a result from which a loop of GEMMs is as fast as one
     cache: float = float("inf")  # bytes in the last level, if kernels can steer what it keeps
     # Where the backend fuses products into additions, templates for a product that it leaves alone.
     rounded_products: Mapping[DType, str] = {}

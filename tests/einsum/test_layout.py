@@ -8,6 +8,7 @@ from pullback.compiler import layout
 from pullback.compiler.simplify import simplify
 from pullback.cpu.target import TARGET
 from pullback.extend import Spec
+from pullback.gpu.target import TARGET as CUDA
 from pullback.ops.gemm import gemm_labels
 from pullback.testing import assert_close, normal
 
@@ -50,6 +51,17 @@ def test_permutations_vanish_forward_and_backward():
     f, specs = pb.value_and_grad(loss, (0, 1, 2)), [Spec((30, 30, 30), "float64")] * 3
     assert copied(simplify(pb.make_program(f, *specs))) >= 3 * 30**4
     assert copied(arranged(f, *specs)) == 0
+
+
+def test_a_huge_value_between_two_groupings_is_looped_over_and_not_permuted():
+    def f(corner, edge, site):
+        half = pb.einsum("lcui,cej->luiej", corner, edge)
+        return pb.sum(pb.einsum("luiej,stuler->stirj", half, site) ** 2)
+
+    shapes = (36, 128, 36, 128), (128, 36, 128), (2, 2, 36, 36, 36, 36)
+    given, huge = (pb.grad(f, (0, 1, 2)), *(Spec(shape, "float64") for shape in shapes)), 36**3 * 128**2
+    assert copied(arranged(*given, target=CUDA)) < huge / 10
+    assert copied(arranged(*given, target=CUDA._replace(min_looped_product=math.inf))) >= huge
 
 
 @pytest.mark.parametrize("seed", range(6))

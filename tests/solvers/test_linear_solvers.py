@@ -223,7 +223,9 @@ def test_a_singular_system_does_not_pass_quietly_for_its_rounding(device):
     b = np.random.default_rng(0).standard_normal(100)
     expected = pytest.warns(RuntimeWarning, match="cg stopped .* singular")
     if device != "cpu":  # where sums round otherwise, and the iteration may diverge instead
-        expected = pytest.raises((RuntimeWarning, pb.ConvergenceError), match=r"cg (stopped|did not converge)")
+        expected = pytest.raises(
+            (RuntimeWarning, pb.ConvergenceError), match=r"cg (stopped|did not converge)"
+        )
     with expected:
         float(cg(pb.asarray(differences.T @ differences), pb.asarray(b - b.mean() + 1e-3))[0][0])
 

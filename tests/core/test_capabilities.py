@@ -50,8 +50,8 @@ CASES = [
     ),
     Case(
         lambda a: pb.jvp(pb.grad(lambda a: pb.linalg.det(a).real), (a,), (a,))[1],
-        normal(3, 3),
-        reference=lambda a: 2 * np.conj(np.linalg.det(a) * np.linalg.inv(a).T),
+        normal(4, 4),
+        reference=lambda a: 3 * np.conj(np.linalg.det(a) * np.linalg.inv(a).T),
         order=0,
         name="curvature",
     ),

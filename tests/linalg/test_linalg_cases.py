@@ -180,6 +180,7 @@ CASES = [
     like_scipy("qr", TALL, mode="economic", pivoting=True),
     like_scipy("qr", SQUARE, mode="r", pivoting=True, dtypes=["float64"]),
     like_numpy("det", SQUARE),
+    like_numpy("det", normal(2, 4, 4)),  # too large for written cofactors
     like_numpy("slogdet", SQUARE),
     Case(la.eigh, HERMITIAN, reference=eigh, fix_phases=True),
     Case(la.eigh, dominant, reference=lambda a: eigh(a, "U"), UPLO="U", fix_phases=True, dtypes=WIDEST),

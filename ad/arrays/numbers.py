@@ -66,7 +66,7 @@ def as_python(function: Function, *numbers: Any) -> Tensor:
     if function not in _GROWING or (is_step and not large):
         return _whole(exact, convert(exact, dt.float64) if large else None, negated)
     rough = _GROWING[function](*map(_as_float, numbers))
-    overflows = (rough >= _LIMIT) | (rough < -_LIMIT)
+    overflows = abs(convert(exact, dt.float64) - rough) > _LIMIT / 2  # far more than a float rounds off
     checked, wrong = guard(exact, overflows, _OVERFLOW), overflows
     if function is ew.pow and isinstance(numbers[1], Tensor):
         exponent = operand(numbers[1])
@@ -74,14 +74,18 @@ def as_python(function: Function, *numbers: Any) -> Tensor:
     return _whole(checked, ew.where(wrong, rough, convert(exact, dt.float64)), negated)
 
 
-def is_huge(x: object) -> bool:
-    """Whether it is a Python int that no weak tensor can stand for: beyond int64, or within a step of it."""
+def is_near_limit(x: object) -> bool:
+    """Whether it is a Python int beyond int64, or within a step of that."""
     return type(x) is int and abs(x) + _STEP >= _LIMIT
 
 
 def _may_be_large(x: Tensor | int) -> bool:
-    """Whether `x` may be within a step of the limit. An argument or a counter is not."""
-    return is_huge(x) or (isinstance(x, Tensor) and isinstance(x.form, Whole) and x.form.as_float is not None)
+    """Whether `x` may be within a step of the limit. A traced argument or a counter is not."""
+    if isinstance(x, Tracer):
+        return isinstance(x.form, Whole) and x.form.as_float is not None
+    if isinstance(x, Tensor):
+        return x.engine is None and not x.ndim and is_near_limit(x.item())
+    return is_near_limit(x)
 
 
 def _counting(x: Any) -> Any:

@@ -9,7 +9,6 @@ import numpy as np
 
 import pullback.arrays as xp
 import pullback.tree as tree
-from pullback.arrays.numbers import is_huge
 from pullback.arrays.promotion import fitted, operand
 from pullback.core.devices import following, resolve
 from pullback.core.dtypes import OF_PYTHON, is_differentiable
@@ -56,6 +55,11 @@ def as_tensor(name: str, leaf: object) -> Tensor:
         f"{name}: arguments and results must be tensors, arrays, numbers or containers of them; got a "
         f"{type(leaf).__name__}. Close over it, or make it static"
     )
+
+
+def is_huge(leaf: object) -> bool:
+    """Whether it is a Python int that no weak tensor can stand for."""
+    return type(leaf) is int and leaf.bit_length() > 63
 
 
 def as_arguments(name: str, values: PyTree) -> PyTree:

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 import numpy as np
 
 import pullback.tree as tree
-from pullback.arrays.numbers import is_huge
+from pullback.arrays.numbers import is_near_limit
 from pullback.core.caching import BoundedCache, exact_key
 from pullback.core.devices import common_engine, following, resolve
 from pullback.core.program import Program
@@ -98,7 +98,7 @@ class _Arguments:
         try:
             signature = tuple(map(signature_of, self.leaves))
         except AttributeError:
-            self._huge = {i: x for i, x in enumerate(self.leaves) if is_huge(x)}
+            self._huge = {i: x for i, x in enumerate(self.leaves) if is_near_limit(x)}
             self.leaves = [
                 boundary.as_tensor("jit", 0 if i in self._huge else x) for i, x in enumerate(self.leaves)
             ]
@@ -108,7 +108,8 @@ class _Arguments:
 
     def traced(self, fun: Callable[..., Any]) -> Prepared:
         def with_static(*arguments: Any) -> Any:
-            leaves = (self._huge.get(i, x) for i, x in enumerate(tree.leaves(arguments)))
+            known = boundary.as_arguments("jit", self._huge)
+            leaves = (known.get(i, x) for i, x in enumerate(tree.leaves(arguments)))
             args, kwargs = self.structure.unflatten(leaves) if self._huge else arguments
             positional = (self.static.get(i, x) for i, x in enumerate(args))
             return fun(*positional, **{name: self.static.get(name, x) for name, x in kwargs.items()})

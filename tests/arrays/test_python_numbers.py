@@ -86,6 +86,12 @@ def test_a_small_step_at_the_edge_of_int64_does_not_wrap(f, n):
     assert outcome(pb.jit(f), n) in (f(n), "raises")
 
 
+def test_an_int_at_the_edge_of_int64_is_still_a_tensor():
+    assert pb.jit(lambda n: n.astype(pb.float64))(sys.maxsize) == float(sys.maxsize)
+    for f in (lambda n: n - 1, lambda n: n * 1, lambda n: -n + 1, lambda n: (n | 1) - 1):
+        assert pb.jit(f)(sys.maxsize).item() == f(sys.maxsize)
+
+
 def test_an_int_that_overflows_in_a_loop_raises():
     with pytest.raises(pb.OutOfRangeError, match="int64"):
         pb.fori_loop(1, 30, lambda i, product: product * i, 1)

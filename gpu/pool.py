@@ -4,10 +4,13 @@ All of an engine's work is on one stream, so a buffer may be reused as soon as P
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from pullback.core.caching import BoundedCache
 from pullback.gpu.driver import cupy
 
+V = TypeVar("V")
 Buffer: TypeAlias = Any  # CuPy's MemoryPointer: `.ptr` is the address, and `buffer + n` a view
 
 _SMALL = 1 << 20
@@ -23,15 +26,40 @@ class MemoryStats(NamedTuple):
     limit: int | None
 
 
-class _Block:
-    """Memory from the driver, which is counted in `sizes` for as long as it lives."""
+@dataclass
+class Ledger:
+    """A pool's account with the driver."""
 
-    def __init__(self, memory: Any, sizes: list[int]) -> None:
-        self.memory, self._sizes = memory, sizes
-        sizes[0] += memory.size
+    reserved: int = 0  # bytes
+    releases: int = 0  # blocks that have gone back
+
+
+class Block:
+    """Memory from the driver, which is in the ledger for as long as it lives."""
+
+    def __init__(self, memory: Any, ledger: Ledger) -> None:
+        self.memory, self._ledger = memory, ledger
+        ledger.reserved += memory.size
 
     def __del__(self) -> None:
-        self._sizes[0] -= self.memory.size
+        self._ledger.reserved -= self.memory.size
+        self._ledger.releases += 1
+
+
+class AddressCache(BoundedCache[tuple[int, ...], V]):
+    """Graphs, or facts about them, by their addresses.
+
+    A graph's memory must stay allocated for as long as it is launched. The driver may hand out a freed
+    address again, so `find` forgets everything once a block has gone back to it.
+    """
+
+    _releases = 0
+
+    def find(self, addresses: tuple[int, ...], ledger: Ledger) -> V | None:
+        if self._releases != ledger.releases:
+            self._releases = ledger.releases
+            self.clear()
+        return self.get(addresses)
 
 
 class Pool:
@@ -43,7 +71,7 @@ class Pool:
 
     def __init__(self, index: int, limit: int | None) -> None:
         self.limit = limit
-        self._index, self._reserved, self._peak = index, [0], 0
+        self._index, self.ledger, self._peak = index, Ledger(), 0
         growers = self._grow, self._grow, self._outgrow
         self._parts = [cupy().cuda.memory.SingleDeviceMemoryPool(grow) for grow in growers]
         self._small, self._large, self._workspaces = self._parts
@@ -73,7 +101,7 @@ class Pool:
 
     def stats(self) -> MemoryStats:
         used = sum(part.used_bytes() for part in self._parts)
-        return MemoryStats(used, self._reserved[0], self._peak, self.limit)
+        return MemoryStats(used, self.ledger.reserved, self._peak, self.limit)
 
     def _free_blocks(self) -> None:
         for part in self._parts:
@@ -85,11 +113,11 @@ class Pool:
         return self._grow(nbytes)
 
     def _grow(self, nbytes: int) -> Buffer:
-        if self.limit is not None and self._reserved[0] + nbytes > self.limit:
+        if self.limit is not None and self.ledger.reserved + nbytes > self.limit:
             self._free_blocks()
-            if self._reserved[0] + nbytes > self.limit:
+            if self.ledger.reserved + nbytes > self.limit:
                 raise MemoryError(f"{nbytes:,} more bytes would pass the engine's limit of {self.limit:,}")
         cuda = cupy().cuda
-        block = _Block(cuda.Memory(nbytes), self._reserved)
-        self._peak = max(self._peak, self._reserved[0])
+        block = Block(cuda.Memory(nbytes), self.ledger)
+        self._peak = max(self._peak, self.ledger.reserved)
         return cuda.MemoryPointer(cuda.UnownedMemory(block.memory.ptr, nbytes, block, self._index), 0)

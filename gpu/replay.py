@@ -14,12 +14,11 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from pullback.core.caching import BoundedCache
 from pullback.gpu import graphs
 from pullback.gpu.kernels.addresses import MAX_STAGED, stage_launch, stage_pieces
 from pullback.gpu.lowering import Lowered
 from pullback.gpu.ordering import Call, dependencies
-from pullback.gpu.pool import Buffer
+from pullback.gpu.pool import AddressCache, Buffer
 from pullback.gpu.step import scratch_layout
 
 MIN_LAUNCHES = 4  # fewer are as quick one by one
@@ -68,8 +67,8 @@ class Replay:
         self._large_results = [(slot, size) for slot, size in results.items() if slot not in staged]
         self._collect = lowered.collector([*(slot for slot, _ in self._large_results), *small_results])
 
-        self._graphs: BoundedCache[tuple[int, ...], list[graphs.Work]] = BoundedCache(MAX_GRAPHS)
-        self._sightings: BoundedCache[tuple[int, ...], int] = BoundedCache(4 * MAX_GRAPHS)
+        self._graphs: AddressCache[list[graphs.Work]] = AddressCache(MAX_GRAPHS)
+        self._sightings: AddressCache[int] = AddressCache(4 * MAX_GRAPHS)
         self._patience = 1  # how often addresses must have been seen before they earn a graph
 
     def run(self, inputs: Sequence[Buffer]) -> list[Buffer]:
@@ -79,7 +78,7 @@ class Replay:
         arena = workspace.ptr
         results = [pool.allocate(size) for _, size in self._large_results]
         key = (arena, *[inputs[slot].ptr for slot in self._large_inputs], *map(_address, results))
-        launches = self._graphs.get(key) or self._miss(key)
+        launches = self._graphs.find(key, pool.ledger) or self._miss(key)
 
         for copy, pack, slots in self._copy_in:
             copy(pack(*map(_address, map(inputs.__getitem__, slots))), arena)
@@ -102,7 +101,8 @@ class Replay:
         where = dict(zip(large, addresses)) | {slot: arena + place for slot, place in self._places.items()}
         table = lowered.table([where.get(slot, 0) for slot in range(lowered.result_slots.stop)], arena)
         # The first run is never captured, since libraries set themselves up during it.
-        if self._sightings.put(key, self._sightings.get(key, 0) + 1) <= self._patience:
+        seen = self._sightings.find(key, self._pool.ledger) or 0
+        if self._sightings.put(key, seen + 1) <= self._patience:
             return [partial(lowered.launch, table)]
         if len(self._graphs) == MAX_GRAPHS:  # the addresses do not settle, so back off
             self._patience *= 2

@@ -10,7 +10,6 @@ import numpy as np
 
 from pullback.compiler.branches import lower_branches
 from pullback.compiler.carries import rings
-from pullback.core.caching import BoundedCache
 from pullback.core.dtypes import bool_
 from pullback.core.program import Program
 from pullback.core.spec import Spec
@@ -19,6 +18,7 @@ from pullback.gpu import graphs
 from pullback.gpu.engine import CudaEngine
 from pullback.gpu.kernels import catalogue
 from pullback.gpu.kernels.launch import STATUS, Launch, ceil_div, cuda_source
+from pullback.gpu.pool import AddressCache
 from pullback.gpu.replay import MAX_GRAPHS, MIN_LAUNCHES
 from pullback.gpu.step import Step, scratch_layout
 from pullback.gpu.target import TARGET
@@ -80,7 +80,7 @@ class _While:
         self.groups = [moved[i : i + COPIES] for i in range(0, len(moved), COPIES)] or [[]]
         self.ends = [self._bind(group) for group in self.groups]
         self.start = self._bind([])
-        self._graphs: BoundedCache[tuple[int, ...], graphs.Work] = BoundedCache(MAX_GRAPHS)
+        self._graphs: AddressCache[graphs.Work] = AddressCache(MAX_GRAPHS)
 
     def _bind(self, group: Sequence[int]) -> Callable[..., None]:
         return self.engine.bind(end_turn_launch([self.sizes[i] for i in group], self.capturable))
@@ -117,7 +117,7 @@ class _While:
         self.first.run(*fixed, *carry, flag, work)
         if engine.queue.capturing or not self.capturable:
             return remaining_turns()
-        if addresses not in self._graphs:
+        if not self._graphs.find(addresses, engine.pool.ledger):
             for _ in range(_HOST_TURNS):
                 if not goes_on():
                     return None

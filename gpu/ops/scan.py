@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from pullback.compiler.carries import rings
-from pullback.core.caching import BoundedCache
 from pullback.core.program import Program
 from pullback.core.spec import Spec
 from pullback.gpu import graphs
@@ -17,6 +16,7 @@ from pullback.gpu.engine import CudaEngine
 from pullback.gpu.kernels import catalogue
 from pullback.gpu.kernels.launch import Launch
 from pullback.gpu.ops.control import COPIES, SOURCE, copy_grid, pack_pairs
+from pullback.gpu.pool import AddressCache
 from pullback.gpu.replay import MAX_GRAPHS
 from pullback.gpu.step import Step, scratch_layout
 
@@ -91,7 +91,7 @@ class _Scan:
             self.step.scratch, 8, *spares, *(self.row_sizes[i] for i in moved)
         )
         self.spares, self.places = offsets[: len(spares)], dict(zip(moved, offsets[len(spares) :]))
-        self._graphs: BoundedCache[tuple[int, ...], graphs.Work] = BoundedCache(MAX_GRAPHS)
+        self._graphs: AddressCache[graphs.Work] = AddressCache(MAX_GRAPHS)
 
     def run(self, *addresses: int) -> None:
         engine, length, state, scratch = self.engine, self.length, self.state, addresses[-1]
@@ -137,7 +137,8 @@ class _Scan:
         steps(0, 1)
         cycles = (length - 1) // self.period if self.replayed else 0
         if cycles:
-            replay = self._graphs.get(addresses) or self._graphs.put(addresses, engine.capture(cycle))
+            replay = self._graphs.find(addresses, engine.pool.ledger)
+            replay = replay or self._graphs.put(addresses, engine.capture(cycle))
             engine.fill(scratch + self.counter, 0, 8)
             for _ in range(cycles):
                 replay()

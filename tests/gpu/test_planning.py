@@ -8,6 +8,7 @@ import pytest
 from pullback.compiler.memory import Lifetime, plan_arena
 from pullback.gpu import Step, scratch_layout
 from pullback.gpu.ordering import Call, dependencies, with_rests
+from pullback.gpu.pool import AddressCache, Block, Ledger
 
 
 @pytest.mark.parametrize("count", [0, 1, 60, 1500])
@@ -116,3 +117,16 @@ def test_every_order_that_the_edges_allow_gives_the_serial_result(seed):
                 done.append(ready[rng.integers(len(ready))])
             order += [start + i for i in done]
         assert results(order) == results(range(len(calls)))
+
+
+def test_graphs_are_forgotten_once_a_block_goes_back_to_the_driver():
+    ledger, graphs = Ledger(), AddressCache(8)
+    blocks = [Block(np.empty(size, np.int8), ledger) for size in (100, 20)]
+    for _ in range(2):
+        assert graphs.find((512,), ledger) is None
+        graphs.put((512,), "a graph")
+        blocks.insert(0, Block(np.empty(3, np.int8), ledger))
+        assert graphs.find((512,), ledger) == "a graph"
+        blocks.pop()
+    assert graphs.find((512,), ledger) is None
+    assert ledger.reserved == 6

@@ -6,7 +6,7 @@ import pytest
 import pullback as pb
 from pullback.core.registry import Cell, registry
 from pullback.extend import BackendKind, Primitive
-from pullback.gpu import Step
+from pullback.gpu import Step, graphs
 
 pytestmark = pytest.mark.gpu
 
@@ -53,6 +53,35 @@ def test_a_loop_settles_into_replaying_graphs(engine, copy_op, size):
         x = f(x)
     assert not runs
     np.testing.assert_array_equal(host(x), 400)
+
+
+def in_a_while_loop(step, x):
+    return pb.while_loop(lambda s: s[1] < 40, lambda s: (step(s[0]), s[1] + 1), (x, 0))[0]
+
+
+def in_a_long_scan(step, x):
+    return pb.scan(lambda v, _: (step(v), None), x, length=3000)[0]
+
+
+@pytest.mark.parametrize(("repeat", "steps"), [(ladder, 4), (in_a_while_loop, 0), (in_a_long_scan, 0)])
+def test_no_graph_outlives_its_memory(engine, copy_op, monkeypatch, repeat, steps):
+    """The driver hands the freed addresses out again."""
+    copy, _ = copy_op()
+    launched, capture = [], graphs.capture
+
+    def dated(*args):
+        replay, recorded = capture(*args), engine.pool.ledger.releases
+        return lambda: (launched.append((recorded, engine.pool.ledger.releases)), replay())
+
+    monkeypatch.setattr(graphs, "capture", dated)
+    f, x = pb.jit(lambda x: repeat(copy, x)), pb.ones(1 << 19)
+    for _ in range(3):
+        launched.clear()
+        for _ in range(6):
+            np.testing.assert_array_equal(host(f(x)), 1 + steps)
+        assert launched and all(recorded == now for recorded, now in launched)
+        engine.free_caches()
+    assert engine.pool.ledger.releases
 
 
 @pytest.mark.parametrize("size", [3, 5003, 1 << 18])

@@ -60,7 +60,7 @@ def in_a_while_loop(step, x):
 
 
 def in_a_long_scan(step, x):
-    return pb.scan(lambda v, _: (step(v), None), x, length=3000)[0]
+    return pb.scan(lambda v, _: (step(v), None), x, length=9000)[0]
 
 
 @pytest.mark.parametrize(("repeat", "steps"), [(ladder, 4), (in_a_while_loop, 0), (in_a_long_scan, 0)])

@@ -89,34 +89,28 @@ def split_cut(name: str) -> Failure:
     )
 
 
-class _BasisSolver:
-    """Solves as if the values beyond the first `count` were zero. It is set up once for all of a loop."""
-
-    def __init__(self, space: Subspace, options: Options, count: int | None = None) -> None:
-        scale = Scale.of(space.spectrum.values, options.broadening)
-        inner, outer, parted = space.across(count)
-        self.bases = [basis[..., :count] for basis in space.spectrum.bases]
-        self.tied = parted & scale.vanishes(inner - outer)
-        self.over_gaps = pb.where(parted, scale.over(inner - outer), 0)
-        self.over_values = pb.where(row(space.kept[..., : inner.shape[-1]]), scale.over(inner), 0)
-        if len(self.bases) == 2:
-            total = inner + outer
-            self.over_sums = masked_reciprocal(total, ~parted | scale.vanishes(0.5 * total), scale.width)
-
-    def __call__(self, drives: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
-        """The solutions, and the columns that a tie spoils."""
-        parts, over = [basis.mH @ drive for basis, drive in zip(self.bases, drives)], self.over_values
-        even = parts[0] if len(parts) == 1 else 0.5 * (parts[0] + parts[1])
-        within = [even * self.over_gaps]
-        if len(parts) == 2:
-            odd = 0.5 * (parts[0] - parts[1]) * self.over_sums
-            within = [within[0] + odd, within[0] - odd]
-        solutions = [
-            basis @ x if basis.shape[-1] == basis.shape[-2] else basis @ (x - part * over) + drive * over
-            for basis, x, part, drive in zip(self.bases, within, parts, drives)
-        ]
-        felt = abs(even) > math.sqrt(eps(even)) * largest(even, (-2, -1))
-        return solutions, pb.any(self.tied & felt, axis=-2, keepdims=True)
+def _solve_in_bases(
+    space: Subspace, drives: Sequence[Tensor], options: Options, count: int | None = None
+) -> tuple[list[Tensor], Tensor]:
+    """The solutions as if the values beyond the first `count` were zero, and the columns that ties spoil."""
+    scale = Scale.of(space.spectrum.values, options.broadening)
+    inner, outer, parted = space.across(count)
+    bases = [basis[..., :count] for basis in space.spectrum.bases]
+    parts = [basis.mH @ drive for basis, drive in zip(bases, drives)]
+    even = parts[0] if len(parts) == 1 else 0.5 * (parts[0] + parts[1])
+    within = [even * pb.where(parted, scale.over(inner - outer), 0)]
+    if len(parts) == 2:
+        total = inner + outer
+        over_sums = masked_reciprocal(total, ~parted | scale.vanishes(0.5 * total), scale.width)
+        odd = 0.5 * (parts[0] - parts[1]) * over_sums
+        within = [within[0] + odd, within[0] - odd]
+    over = pb.where(row(space.kept[..., : inner.shape[-1]]), scale.over(inner), 0)
+    solutions = [
+        basis @ x if basis.shape[-1] == basis.shape[-2] else basis @ (x - part * over) + drive * over
+        for basis, x, part, drive in zip(bases, within, parts, drives)
+    ]
+    felt = abs(even) > math.sqrt(eps(even)) * largest(even, (-2, -1))
+    return solutions, pb.any(parted & scale.vanishes(inner - outer) & felt, axis=-2, keepdims=True)
 
 
 class _Refinement(NamedTuple):
@@ -140,7 +134,6 @@ def _solve_iteratively(
     gap = pb.min(gap, axis=-2, keepdims=True)
     ratio = pb.minimum(abs(outer[..., -1:, :] * scale.over(inner)), MAX_RATIO)
     weight = 2 / (1 + pb.sqrt(1 - ratio * ratio))
-    solve = _BasisSolver(space, options, iteration.block)
 
     def size(xs: Sequence[Tensor]) -> Tensor:
         return pb.maximum(largest(xs[0], -2), largest(xs[-1], -2))
@@ -148,14 +141,14 @@ def _solve_iteratively(
     def refine(state: _Refinement) -> _Refinement:
         xs = state.solutions
         residuals = [b + ax - x * inner for b, ax, x in zip(drives, images(space.a, xs), xs)]
-        changes, _ = solve(residuals)
+        changes, _ = _solve_in_bases(space, residuals, options, iteration.block)
         better = [old + weight * (x - old + change) for old, x, change in zip(state.earlier, xs, changes)]
         unsettled = pb.any(~(size(changes) * gap <= rounding) & pb.isfinite(rounding))  # NaN is passed on
         # Only `xs` has been checked. The weight would spoil a start that is exact already.
         better = [pb.where(unsettled, new, x + change) for new, x, change in zip(better, xs, changes)]
         return _Refinement(better, xs, unsettled, state.steps + 1)
 
-    start, spoiled = solve(drives)
+    start, spoiled = _solve_in_bases(space, drives, options, iteration.block)
     rounding = tolerance(space.a) * (size(start) * scale.top + size(drives))
     solutions, _, unsettled, _ = pb.while_loop(
         lambda state: state.unsettled & (state.steps < _MAX_STEPS),
@@ -176,11 +169,11 @@ def _define_solve(sides: int, iterates: bool) -> MultiPrimitive:
     def value(*operands: Tensor, options: Options) -> Sequence[Tensor]:
         space, drives, iteration = Subspace.of(operands, sides), operands[-sides:], options.iteration
         if iteration is None or not drives[0].size:
-            solutions, spoiled = _BasisSolver(space, options)(drives)
+            solutions, spoiled = _solve_in_bases(space, drives, options)
         else:
             solutions, spoiled = pb.cond(
                 pb.all(space.spectrum.complete),
-                lambda: _BasisSolver(space, options)(drives),
+                lambda: _solve_in_bases(space, drives, options),
                 lambda: _solve_iteratively(space, drives, options, iteration),
             )
         return [guard(x, spoiled, split_cut(options.name)) for x in solutions]

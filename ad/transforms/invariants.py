@@ -22,7 +22,7 @@ from pullback.transforms.masks import cut, merge
 
 _FEW = 64  # elements, on which an op that fuses costs less to repeat than a kernel of its own does
 _MANY = 1 << 24  # elements. A loop may form more from small operands on purpose, without ever storing them
-# These cost nothing in the op that reads them.
+# These cost nothing in an op that fuses.
 _FREE = {views.reshape, views.transpose, views.broadcast, views.slice_, views.iota, scalar.conj, kink, probe}
 
 
@@ -62,18 +62,31 @@ def _cannot_fail(equation: Equation) -> bool:
     return equation.op is contract_op or (_fuses(equation) and equation.op is not guard_op)
 
 
+def _stored(program: Program) -> set[Atom]:
+    """What an op that does not fuse reads, itself or through views. It has to be in memory."""
+    stored: set[Atom] = set()
+    for equation in reversed(program.equations):
+        if not _fuses(equation) or (equation.op in _FREE and equation.outputs[0] in stored):
+            stored.update(equation.inputs)
+    return stored
+
+
 @per_program
 def _worth_hoisting(program: Program, consts: int) -> Hoisted:
     """For running a `while_loop`."""
     most = max([_MANY, *(spec.size for spec in program.input_specs)])
+    program = without_rules(program)
+    stored = _stored(program)
 
     def is_repeated(equation: Equation) -> bool:
         op, inputs, outputs, _ = equation
+        if op is views.slice_ and outputs[0] in stored and outputs[0].spec.size >= _FEW:
+            return False
         on_indices = isinstance(op, Elementwise) and not any(is_inexact(x.spec.dtype) for x in inputs)
         few = all(atom.spec.size < _FEW for atom in (*inputs, *outputs))
         return op in _FREE or (_fuses(equation) and (on_indices or few or outputs[0].spec.size > most))
 
-    return _split(without_rules(program), consts, is_repeated)
+    return _split(program, consts, is_repeated)
 
 
 @while_op.def_rewrite

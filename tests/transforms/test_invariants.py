@@ -56,6 +56,15 @@ def test_so_does_that_of_the_test(device):
     assert_close(pb.jit(f)(A, np.ones(2)), np.full(2, 2 ** np.ceil(np.log2(np.exp(A).sum()))))
 
 
+@pytest.mark.parametrize("reads, stays", [(lambda m, x: m.T @ x, False), (lambda m, x: m[1] * x, True)])
+def test_a_slice_leaves_the_loop_if_its_reader_needs_a_copy(reads, stays, device):
+    def f(wide, x):
+        return repeated(lambda x: reads(wide[:, :70], x), x, 2)
+
+    assert ("slice" in ops_in_the_loop(f, np.hstack([A, -A]), B)) == stays
+    assert_close(pb.jit(f)(np.hstack([A, -A]), B), reads(A, reads(A, B)))
+
+
 def test_a_loop_that_takes_no_step_does_not_fail(device):
     f = pb.jit(lambda a, count: repeated(lambda x: pb.linalg.solve(a, x), pb.asarray(B), count))
     for _ in range(3):

@@ -62,7 +62,7 @@ def as_python(function: Function, *numbers: Any) -> Tensor:
         exact = guard(exact, operand(undefined), _NO_RESULT)
     negated = function is ew.negative or any(map(_is_negated, numbers))
     is_step = function in (ew.add, ew.subtract) and any(type(x) is int and abs(x) < _STEP for x in numbers)
-    large = any(map(_may_be_large, numbers))
+    large = any(map(may_be_large, numbers))
     if function not in _GROWING or (is_step and not large):
         return _whole(exact, convert(exact, dt.float64) if large else None, negated)
     rough = _GROWING[function](*map(_as_float, numbers))
@@ -79,13 +79,20 @@ def is_near_limit(x: object) -> bool:
     return type(x) is int and abs(x) + _STEP >= _LIMIT
 
 
-def _may_be_large(x: Tensor | int) -> bool:
-    """Whether `x` may be within a step of the limit. A traced argument or a counter is not."""
+def may_be_large(x: Tensor | int) -> bool:
+    """Whether `x` may be within a step of the limit. A counter is not; one on a device is not read."""
     if isinstance(x, Tracer):
         return isinstance(x.form, Whole) and x.form.as_float is not None
     if isinstance(x, Tensor):
-        return x.engine is None and not x.ndim and is_near_limit(x.item())
+        is_number = x.weak and not x.ndim and dt.is_integer(x.dtype)
+        return is_number and (x.engine is not None or is_near_limit(x.item()))
     return is_near_limit(x)
+
+
+def checked_if(large: bool, x: Tensor) -> Tensor:
+    """`x`, which has come into or out of a program. If it is a `large` Python int, even steps are checked."""
+    is_number = x.weak and isinstance(x, Tracer) and dt.is_integer(x.dtype)
+    return _whole(x, convert(x, dt.float64), False) if large and is_number else x
 
 
 def _counting(x: Any) -> Any:

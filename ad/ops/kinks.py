@@ -15,7 +15,7 @@ from typing import NamedTuple
 from pullback.core import dtypes as dt
 from pullback.core.eager import is_eager
 from pullback.core.failure import Failure
-from pullback.core.primitive import Primitive, Rule
+from pullback.core.primitive import Primitive, Rule, Unbatched
 from pullback.core.spec import Spec, broadcast_shapes
 from pullback.core.tensor import Tensor
 from pullback.errors import DerivativeWarning
@@ -93,11 +93,19 @@ def _moves(dx: Tensor, at: Tensor, flat: bool) -> Tensor:
     return at if flat else (at > 1) | ((at > 0) & (dx != 0))
 
 
-probe = core.add(Primitive("kink_probe", dtypes=dt.INEXACT))  # (x, at): the level of each element
-probe.def_infer(lambda x, at: at.with_dtype(LEVEL))
-probe.def_decomposition(lambda x, at: at.astype(LEVEL))
-probe.def_batch(lambda batched, *operands: probe(*views.batch_all(batched, operands)))
+# (x, at, *curved): the level of each element. `curved` are inputs of its program that move at second order.
+probe = core.add(Primitive("kink_probe", dtypes=dt.INEXACT))
+probe.def_infer(lambda x, at, *curved: at.with_dtype(LEVEL))
+probe.def_decomposition(lambda x, at, *curved: at.astype(LEVEL))
 probe.starts_form = True
+
+
+@probe.def_batch
+def _probe_batch(batched: Sequence[bool], x: Tensor, at: Tensor, *curved: Tensor) -> Tensor | Unbatched:
+    if not any(batched[:2]):
+        return Unbatched(probe(x, at, *curved))
+    return probe(*views.batch_all(batched[:2], (x, at)), *curved)
+
 
 kink = _like_first("kink", lambda y, x, at, **_: y)
 push = _like_first("kink_push", lambda dy, dx, x, at, **_: dy)

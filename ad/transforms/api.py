@@ -1,6 +1,6 @@
 """The transforms that `pullback` exports."""
 
-import pullback.transforms.curvature  # noqa: F401 - it gives `probe` its rules
+import pullback.transforms.curved_inputs  # noqa: F401 - it gives ops their rules for roots
 from pullback.transforms.batching import vmap
 from pullback.transforms.branching import cond, switch
 from pullback.transforms.callbacks import pure_callback

@@ -6,7 +6,9 @@ import functools
 import itertools
 import numbers
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
+from pullback.arrays.numbers import checked_if, may_be_large
 from pullback.arrays.promotion import common_dtype, fitted
 from pullback.core.dtypes import bool_
 from pullback.core.failure import Failure
@@ -142,20 +144,33 @@ def conformed(what: str, x: Tensor, spec: Spec) -> Tensor:
     return fitted(what, x, spec.dtype)
 
 
+class Carry(NamedTuple):
+    """A loop's first carry."""
+
+    leaves: list[Tensor]
+    structure: Structure
+    large: Mask  # the Python ints that may come near the ends of int64
+
+    def holding(self, values: Sequence[Tensor]) -> PyTree:
+        """The carry at another step."""
+        numbers = (y.weakened(x.weak) for x, y in zip(self.leaves, values))
+        return boundary.unflatten(self.structure, [*map(checked_if, self.large, numbers)])
+
+
 def stage_step(
     name: str, step: Callable[..., tuple[PyTree, list[Tensor]]], init: PyTree, rows: Sequence[Spec] = ()
-) -> tuple[StagedFunction, list[Tensor], Structure]:
-    """Stage `step(carry, *rows) -> (carry, extras)`. Also gives the first carry's leaves and structure.
+) -> tuple[StagedFunction, Carry]:
+    """Stage `step(carry, *rows) -> (carry, extras)`.
 
     A carry that starts as a Python number takes the dtype that the step gives it, as in JAX.
     """
     start, structure = boundary.flatten(name, init)
     ends: list[Tensor] = []
-    returned = structure
+    returned, large = structure, tuple(x.weak and may_be_large(x) for x in start)
 
     def flat(given: Structure, *values: Tensor) -> list[Tensor]:
         nonlocal returned
-        carry, extras = step(given.unflatten(values[: len(start)]), *values[len(start) :])
+        carry, extras = step(given.unflatten(map(checked_if, large, values)), *values[len(start) :])
         ends[:], returned = boundary.flatten(name, carry)
         if returned != structure:
             raise boundary.MismatchError(
@@ -167,7 +182,8 @@ def stage_step(
 
     while True:
         staged = stage_function(functools.partial(flat, structure), [*start, *rows])
-        if not any(map(_promotes, start, ends)):
+        known, large = large, tuple(was or (y.weak and may_be_large(y)) for was, y in zip(large, ends))
+        if large == known and not any(map(_promotes, start, ends)):
             break
         start = [_promoted(name, x, y) if _promotes(x, y) else x for x, y in zip(start, ends)]
     if key_orders(returned) != key_orders(structure):
@@ -178,7 +194,7 @@ def stage_step(
                 "every step gets the order of the first carry. Use one order, or index by key"
             )
             Failure(UserWarning, message).report(0)
-    return staged, start, structure
+    return staged, Carry(start, structure, large)
 
 
 def key_orders(structure: Structure) -> list[tuple[Hashable, ...]]:
@@ -191,7 +207,3 @@ def _promotes(x: Tensor, y: Tensor) -> bool:
 
 def _promoted(name: str, x: Tensor, y: Tensor) -> Tensor:
     return fitted(f"{name}: the first carry", x, common_dtype([x, y])).weakened(y.weak)
-
-
-def final_carry(structure: Structure, start: Sequence[Tensor], ends: Sequence[Tensor]) -> PyTree:
-    return boundary.unflatten(structure, [y.weakened(x.weak) for x, y in zip(start, ends)])

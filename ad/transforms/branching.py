@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import pullback.tree as tree
+from pullback.arrays.numbers import checked_if, may_be_large
 from pullback.arrays.promotion import common_dtype
 from pullback.core.devices import following
 from pullback.core.dtypes import bool_, is_complex, is_integer
@@ -264,9 +265,13 @@ def _branch(name: str, number: Tensor, funs: Sequence[Callable[..., Any]], opera
             bodies.check_conforms(f"{name}: the result of each branch", like, spec)
     with following([x for branch in staged for x in branch.captured]):
         ys = _pick(number, [functools.partial(agreed, *pair) for pair in zip(staged, returned)])
-        weak = (all(x.weak for x in column) for column in columns)
-        structure = _structure_of_chosen(name, number, structures)
-        return boundary.unflatten(structure, [y.weakened(w) for y, w in zip(ys, weak)])
+        return boundary.unflatten(_structure_of_chosen(name, number, structures), [*map(_like, ys, columns)])
+
+
+def _like(y: Tensor, column: Sequence[Tensor]) -> Tensor:
+    """`y`, as a Python number if every branch gave one."""
+    weak = all(x.weak for x in column)
+    return checked_if(weak and any(map(may_be_large, column)), y.weakened(weak))
 
 
 def cond(pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any) -> Any:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import pullback.tree as tree
+from pullback.arrays.numbers import checked_if, may_be_large
 from pullback.core.devices import following
 from pullback.core.eager import is_eager
 from pullback.core.primitive import AnyOp, Params
@@ -23,6 +24,7 @@ from pullback.core.tensor import Tensor, Trace
 from pullback.ops.call import barrier, checkpoint_op
 from pullback.ops.higher_order import HigherOrderPrimitive, stage_function, without_effects
 from pullback.transforms import boundary
+from pullback.transforms.curvature import probed
 from pullback.transforms.linear import Pull, Tangents, is_inexact
 from pullback.transforms.masks import Mask, partition, present, without_none
 from pullback.transforms.programs import forward_and_batch_rules
@@ -146,6 +148,8 @@ class _Call(Trace):
         self, tape: Tape, inner: Sequence[int], op: AnyOp, operands: Sequence[Tensor], params: Params
     ) -> Any:
         primals = [tape.primal(x) for x in operands]
+        if op is probed:  # it must learn now that a derivative is taken, since its result leaves the call
+            return op.require(op.vjp_rule, "vjp")([x._trace is tape for x in operands], *primals, **params)[0]
         pullback = (
             None
             if op.vjp_rule
@@ -178,7 +182,7 @@ def _staged(call: Callable[[], Any]) -> Any:
     passed: dict[Atom, Tensor] = dict(zip(program.inputs, captured))  # `scan` does not stack these
     results = checkpoint_op(*captured, program=program)
     ys = [passed.get(atom, y).weakened(x.weak) for atom, y, x in zip(program.outputs, results, returned)]
-    return boundary.unflatten(outputs, ys)
+    return boundary.unflatten(outputs, [checked_if(may_be_large(x), y) for x, y in zip(returned, ys)])
 
 
 def checkpoint(fun: Callable[P, R], *, static_argnums: int | Sequence[int] = ()) -> Callable[P, R]:

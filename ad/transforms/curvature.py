@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import pullback.arrays as xp
 from pullback.core import dtypes as dt
-from pullback.core.primitive import AnyOp, Params, Primitive, Rule
+from pullback.core.primitive import AnyOp, Params, Primitive
 from pullback.core.program import Atom, Equation, Literal, Program, Var
 from pullback.core.spec import Spec
 from pullback.core.staging import is_literal
@@ -25,7 +25,6 @@ from pullback.errors import MissingRuleError
 from pullback.ops import core, kinks, scalar, views
 from pullback.ops.call import call
 from pullback.ops.higher_order import closed_program, per_program
-from pullback.ops.origins import has_unexplained_root
 from pullback.transforms.branching import choose
 from pullback.transforms.forward import Dual, jvp_flat
 from pullback.transforms.history import Result, Step, made
@@ -96,9 +95,11 @@ def _as_input(x: Result | Tensor, trace: Trace) -> _Input:
     return _Input(id(x), x, moving=False)
 
 
-def _excerpt(last: Result, traced: Dual | Taped) -> tuple[Excerpt, list[Tensor]]:
+def _excerpt(traced: Dual | Taped, curved: Sequence[Tensor]) -> tuple[Excerpt, list[Tensor]]:
     """The ops that made `traced`, and their inputs."""
-    steps = _nearest_steps(last)
+    last = made(traced, traced._trace)
+    steps = _nearest_steps(last) if isinstance(last, Result) else {}
+    bent = {given.identity for given in (_as_input(x, traced._trace) for x in curved) if given.moving}
     atoms: dict[Hashable, Atom] = {}
     inputs: dict[Var, _Input] = {}
     equations = []
@@ -109,7 +110,7 @@ def _excerpt(last: Result, traced: Dual | Taped) -> tuple[Excerpt, list[Tensor]]
         given = _as_input(x, traced._trace)
         if given.identity not in atoms:
             atoms[given.identity] = var = Var(given.value.spec)
-            inputs[var] = given
+            inputs[var] = given._replace(unknown=True) if given.identity in bent else given
         return atoms[given.identity]
 
     for step in sorted(steps, key=lambda step: step.number):
@@ -127,13 +128,12 @@ def _excerpt(last: Result, traced: Dual | Taped) -> tuple[Excerpt, list[Tensor]]
 
 
 @kinks.probe.def_form
-def _first_derivative(x: Tensor, at: Tensor) -> Tensor | None:
+def _first_derivative(x: Tensor, at: Tensor, *curved: Tensor) -> Tensor | None:
     if not isinstance(x, Dual | Taped) or x._trace.level < max(state.trace.level, at._trace.level):
         return None  # it is still to be staged or batched
-    last = made(x, x._trace)
-    if not isinstance(last, Result) or kinks.is_nowhere(at):
+    if not (curved or isinstance(made(x, x._trace), Result)) or kinks.is_nowhere(at):
         return at.astype(kinks.LEVEL)
-    excerpt, inputs = _excerpt(last, x)
+    excerpt, inputs = _excerpt(x, curved)
     return probed(at, *inputs, excerpt=excerpt)
 
 
@@ -143,7 +143,7 @@ def _is_linear(step: Step, operands: Sequence[Result | Tensor], trace: Trace) ->
     return any(all(i in covered for i in moving) for covered in rules)
 
 
-def _is_curved(x: Tensor) -> bool:
+def is_curved(x: Tensor) -> bool:
     """Whether some op that made it is not linear, or is not known."""
     last = made(x, x._trace) if isinstance(x, Dual | Taped) else x
     if not isinstance(last, Result):
@@ -153,16 +153,6 @@ def _is_curved(x: Tensor) -> bool:
     if any(isinstance(y, Result) and y.step not in steps for y in reached):
         return True
     return not all(_is_linear(step, operands, x._trace) for step, operands in steps.items())
-
-
-def _call(otherwise: Rule | None, *operands: Tensor, program: Program) -> Sequence[Tensor] | None:
-    """A root near the inputs of a program sees how they were made, if the program is run op by op."""
-    if has_unexplained_root(program) and any(map(_is_curved, operands)):
-        return tuple(program.evaluate(*operands))
-    return otherwise and otherwise(*operands, program=program)
-
-
-call.def_form(functools.partial(_call, call.form_rule))
 
 
 @probed.def_batch

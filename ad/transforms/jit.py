@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 import numpy as np
 
 import pullback.tree as tree
-from pullback.arrays.numbers import is_near_limit
+from pullback.arrays.numbers import checked_if, is_near_limit, may_be_large
 from pullback.core.caching import BoundedCache, exact_key
 from pullback.core.devices import common_engine, following, resolve
 from pullback.core.program import Program
@@ -82,7 +82,7 @@ def _array_as_tensor(leaf: object) -> Any:
 class _Arguments:
     """Those of one call: the `leaves` that the program takes, and a `key` of all that it may depend on."""
 
-    __slots__ = ("_huge", "key", "leaves", "static", "structure")
+    __slots__ = ("_huge", "_large", "key", "leaves", "static", "structure")
 
     def __init__(
         self, args: Sequence[Any], kwargs: dict[str, Any], numbers: set[int], names: set[str]
@@ -103,14 +103,18 @@ class _Arguments:
                 boundary.as_tensor("jit", 0 if i in self._huge else x) for i, x in enumerate(self.leaves)
             ]
             signature = tuple(map(signature_of, self.leaves))
-        static = exact_key((self.static, self._huge)) if self.static or self._huge else None
+        self._large = tuple([i for i, x in enumerate(self.leaves) if x.weak and may_be_large(x)])
+        special = self.static, self._huge, self._large
+        static = exact_key(special) if any(special) else None
         self.key: Hashable = (self.structure, signature, state.engine, static, *orders)
 
     def traced(self, fun: Callable[..., Any]) -> Prepared:
         def with_static(*arguments: Any) -> Any:
             known = boundary.as_arguments("jit", self._huge)
-            leaves = (known.get(i, x) for i, x in enumerate(tree.leaves(arguments)))
-            args, kwargs = self.structure.unflatten(leaves) if self._huge else arguments
+            leaves = (
+                known.get(i, checked_if(i in self._large, x)) for i, x in enumerate(tree.leaves(arguments))
+            )
+            args, kwargs = self.structure.unflatten(leaves) if self._huge or self._large else arguments
             positional = (self.static.get(i, x) for i, x in enumerate(args))
             return fun(*positional, **{name: self.static.get(name, x) for name, x in kwargs.items()})
 

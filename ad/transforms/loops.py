@@ -253,16 +253,16 @@ def while_loop(
     limit = None if max_steps is None else bodies.as_count("while_loop: max_steps", max_steps, least=0)
     origin = Origin(user_line(), limit)
     with following(tree.leaves(init_val)):
-        body, start, structure = bodies.stage_step("while_loop", lambda x: (body_fun(x), []), init_val)
-        if not start:
+        body, first = bodies.stage_step("while_loop", lambda x: (body_fun(x), []), init_val)
+        if not (start := first.leaves):
             return init_val
 
         def goes_on(*carry: Tensor) -> list[Tensor]:
-            return [as_predicate("while_loop: what cond_fun returns", cond_fun(structure.unflatten(carry)))]
+            return [as_predicate("while_loop: what cond_fun returns", cond_fun(first.holding(carry)))]
 
         test = stage_function(goes_on, start)
         with following([*start, *test.captured, *body.captured]):
-            return bodies.final_carry(structure, start, _run(test, body, start, origin))
+            return first.holding(_run(test, body, start, origin))
 
 
 def fori_loop(

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import pullback.tree as tree
+from pullback.arrays.numbers import checked_if
 from pullback.core.caching import exact_key, memoize
 from pullback.core.devices import Device, common_engine, following, resolve
 from pullback.core.eager import EAGER, is_eager
@@ -109,7 +110,7 @@ class Prepared:
 
     def _results(self, tensors: Iterable[Tensor]) -> PyTree:
         if self._has_weak:
-            tensors = [y.weakened(weak) for y, weak in zip(tensors, self.program.weak)]
+            tensors = [checked_if(True, y.weakened(weak)) for y, weak in zip(tensors, self.program.weak)]
         return self.program.results.unflatten(tensors)
 
     @cached_property

@@ -121,8 +121,8 @@ def scan(
             ys, outputs = boundary.flatten("scan", result[1])
             return result[0], ys
 
-        (body, captured), start, structure = bodies.stage_step("scan", step, init, [*map(row_spec, leaves)])
-        body = without_calls(body)
+        (body, captured), initial = bodies.stage_step("scan", step, init, [*map(row_spec, leaves)])
+        body, start = without_calls(body), initial.leaves
         # A carry that is passed on as it is becomes a constant.
         consts, carry, rows = cut(body.inputs, len(captured), len(start))
         moves = [var is not atom for var, atom in zip(carry, body.outputs)]
@@ -147,5 +147,4 @@ def scan(
                     radix=_radix(length, kept),
                 )
             last, stacks = cut(results, len(first))
-            final = bodies.final_carry(structure, start, merge(last, moves, constant))
-            return final, boundary.unflatten(outputs, stacks)
+            return initial.holding(merge(last, moves, constant)), boundary.unflatten(outputs, stacks)

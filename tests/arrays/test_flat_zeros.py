@@ -7,7 +7,9 @@ import pytest
 
 import pullback as pb
 from pullback.compiler.simplify import simplify
+from pullback.integrate import solve_ivp
 from pullback.ops import scalar
+from pullback.sparse.linalg import cg, eigsh
 from pullback.testing import assert_close
 
 pytestmark = pytest.mark.filterwarnings("error::pullback.DerivativeWarning")
@@ -103,6 +105,68 @@ def test_abs_of_a_flat_zero_from_another_program_warns(name, device):
     for hessian in hessians(lambda x: abs(FLAT[name](x)))[3:]:
         with pytest.warns(pb.DerivativeWarning):
             hessian(pb.zeros(2)).tolist()
+
+
+def in_a_branch(g, u):
+    return pb.cond(u[0] < 5, g, pb.sum, u)
+
+
+def counted(g, u):
+    return pb.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] + g(u * s[0])), (0, 0.0), max_steps=3)[
+        1
+    ]
+
+
+def operator(g, u):
+    return lambda v: v * (pb.arange(1.0, 5) + g(u))
+
+
+HOLDERS = {
+    "constant of a scan": lambda g, u: pb.scan(lambda c, w: (c + g(u * w), None), 0.0, pb.ones(2))[0],
+    "checkpoint": lambda g, u: pb.checkpoint(g)(u),
+    "mapped checkpoint": lambda g, u: pb.vmap(pb.checkpoint(g))(u[None]).sum(),
+    "branch": in_a_branch,
+    "mapped branch": lambda g, u: pb.vmap(lambda u: in_a_branch(g, u))(u[None]).sum(),
+    "branch in a checkpoint": lambda g, u: pb.checkpoint(lambda u: in_a_branch(g, 2 * u))(u),
+    "row of a scan": lambda g, u: pb.map(g, pb.stack([u, u])).sum(),
+    "while_loop": counted,
+    "jit": lambda g, u: pb.jit(g)(u),
+    "fixed_point": lambda g, u: pb.fixed_point(lambda u, z: z / 2 + g(u), u, pb.ones(())),
+    "custom_root": lambda g, u: pb.custom_root(lambda z: z - 1 - g(u), 1.0, lambda f, z: z, lambda f, y: y),
+    "custom_linear_solve": lambda g, u: pb.custom_linear_solve(
+        lambda v: v * (1 + g(u)), pb.ones(()), lambda f, b: b / f(1.0), symmetric=True
+    ),
+    "cg": lambda g, u: cg(operator(g, u), pb.ones(4))[0].sum(),
+    "eigsh": lambda g, u: eigsh(operator(g, u), 1, v0=pb.ones(4))[0].sum(),
+    "solve_ivp": lambda g, u: solve_ivp(lambda t, y: g(u) - y, (0, 1), pb.ones(1)).y[0, -1],
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (i > 1)) for i, name in enumerate(HOLDERS)]
+)
+def test_abs_in_a_program_warns_of_a_zero_that_was_curved_outside(name, device):
+    for hessian in hessians(lambda x: HOLDERS[name](lambda u: abs(pb.eye(2) @ u).sum(), 1 - pb.cos(x))):
+        with pytest.warns(pb.DerivativeWarning):
+            hessian(pb.zeros(2)).tolist()
+
+
+def test_abs_in_a_loop_warns_of_a_zero_that_an_earlier_step_curved(device):
+    def f(x):
+        return pb.scan(lambda u, w: (1 - pb.cos(x * w), abs(u).sum()), pb.ones(2), pb.ones(2))[1].sum()
+
+    for hessian in hessians(f):
+        with pytest.warns(pb.DerivativeWarning):
+            hessian(pb.zeros(2)).tolist()
+
+
+def test_distances_within_a_loops_state_stay_quiet(device):
+    def step(x, _):
+        return pb.sin(x), pb.sum(pb.exp(-abs(differences(x))))
+
+    want = pb.hessian(lambda x: step(x * x, 0)[1] + step(pb.sin(x * x), 0)[1])(x := pb.asarray([0.5, 1]))
+    for hessian in hessians(lambda x: pb.scan(step, x * x, length=2)[1].sum()):
+        assert_close(hessian(x), want)
 
 
 def test_a_number_keeps_its_trail_when_it_is_given_a_device(device):

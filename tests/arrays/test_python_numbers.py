@@ -97,6 +97,46 @@ def test_an_int_that_overflows_in_a_loop_raises():
         pb.fori_loop(1, 30, lambda i, product: product * i, 1)
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda: pb.fori_loop(0, 5, lambda i, n: n + 1, sys.maxsize - 2),
+        lambda: pb.while_loop(lambda n: n < 0, lambda n: n - 1, 2 - sys.maxsize),
+        lambda: pb.scan(lambda n, _: (n * 2 + 1, n + 1), 2**62 - 1, length=2)[1],
+        lambda: pb.scan(lambda s, _: ((s[1] * 2 + 1, s[1]), s[0] + 1), (0, 2**62 - 1), length=2)[1],
+        lambda: pb.fori_loop(0, 63, lambda i, n: 2 * n + 1, 0) + 1,
+    ],
+)
+def test_a_carry_that_steps_over_the_edge_of_int64_raises(f):
+    for run in f, pb.jit(f):
+        with pytest.raises(pb.OutOfRangeError, match="int64"):
+            run().tolist()
+
+
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda make, n: pb.jit(make)(n) + 1,
+        lambda make, n: pb.jit(lambda m: m + 1)(make(n)),
+        lambda make, n: pb.checkpoint(make)(n) + 1,
+        lambda make, n: pb.cond(n > 0, make, lambda n: 0, n) + 1,
+    ],
+)
+def test_an_int_stays_checked_across_programs(through):
+    def f(n):
+        return through(lambda n: 2 * n + 1, n)
+
+    for run in pb.jit(f), lambda n: f(pb.jit(lambda n: n)(n)):
+        assert run(3) == 8
+        with pytest.raises(pb.OutOfRangeError, match="int64"):
+            run(2**62 - 1).tolist()
+
+
+def test_a_carry_may_be_at_the_edge_of_int64():
+    assert pb.fori_loop(0, 3, lambda i, n: n - 1, sys.maxsize) == sys.maxsize - 3
+    assert pb.fori_loop(0, 63, lambda i, n: 2 * n + 1, 0) == sys.maxsize
+
+
 def test_options_have_derivatives():
     x = pb.asarray([1.0, np.nan, np.inf])
     assert pb.grad(lambda v: pb.sum(pb.nan_to_num(x, nan=v, posinf=2 * v)))(5.0) == 3

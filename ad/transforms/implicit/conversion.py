@@ -11,6 +11,7 @@ from pullback.core.staging import stage
 from pullback.core.tensor import Tensor
 from pullback.errors import ArgumentError
 from pullback.transforms import boundary
+from pullback.transforms.curved_inputs import of_a_solver
 
 
 def closure_convert(fun: Callable[..., Any], *example_args: Any) -> tuple[Callable[..., Any], list[Tensor]]:
@@ -30,6 +31,7 @@ def closure_convert(fun: Callable[..., Any], *example_args: Any) -> tuple[Callab
             return ys
 
         program, consts = stage(flat, examples)
+    program = of_a_solver(program)
     count, specs = len(example_args), [x.spec for x in examples]
     const_structure, const_specs = tree.flatten(tuple(consts))[1], [x.spec for x in consts]
 

@@ -20,6 +20,7 @@ from pullback.errors import ArgumentError, DTypeError
 from pullback.ops.higher_order import stage_function
 from pullback.transforms import bodies, boundary
 from pullback.transforms.branching import as_predicate
+from pullback.transforms.curved_inputs import of_a_solver
 from pullback.transforms.forward import jvp_flat
 from pullback.transforms.implicit.iteration import Outcome, Tensors, gmres, iterate, iterate_until, largest
 from pullback.transforms.implicit.linear_solves import custom_linear_solve
@@ -153,7 +154,7 @@ def fixed_point(
         )
     with following(tree.leaves((params, x0))):
         given = tree.map(lambda leaf: boundary.as_tensor(name, leaf), params)
-        (program, captured), start, structure = bodies.stage_step(name, lambda x: (f(given, x), []), x0)
+        (program, captured), (start, structure, _) = bodies.stage_step(name, lambda x: (f(given, x), []), x0)
     if not start or not all(is_inexact(x.dtype) for x in start):
         raise DTypeError(f"{name}: x0 must hold floating or complex tensors; convert it with astype")
     default = max(_TOLERANCES[real_of(x.dtype)] for x in start)
@@ -199,7 +200,7 @@ def fixed_point(
             if align:  # the gauge is that of the solution, which is held still: so the solution is isolated
                 held, raw, own = xs, program, captured
                 program, captured = stage_function(lambda *ys: aligned(raw.evaluate(*own, *ys), held), specs)
-            xs = _implicit(program, captured, xs, options, trusted=not converged)
+            xs = _implicit(of_a_solver(program), captured, xs, options, trusted=not converged)
         if solve:
             message = f"{name}: what solve returned is no fixed point: its residual is {{residual}}"
             return boundary.unflatten(structure, guard_iteration(xs, [(~close, message)], 0, residual))

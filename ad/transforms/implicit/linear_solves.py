@@ -22,6 +22,7 @@ from pullback.ops import core
 from pullback.ops.elementwise import add_tangents
 from pullback.ops.higher_order import Flat, HigherOrderPrimitive, stage_function
 from pullback.transforms import bodies, boundary
+from pullback.transforms.curved_inputs import of_a_solver
 from pullback.transforms.forward import jvp_flat
 from pullback.transforms.linear import Tangents
 from pullback.transforms.masks import Mask, cut, partition
@@ -58,7 +59,7 @@ def _jvp(
     count = _const_count(system)
     consts, db = operands[:count], tangents[count:]
     x, aux = cut(results, len(db))
-    _, drift = jvp_flat(lambda *cs: system[0].evaluate(*cs, *x), consts, tangents[:count])
+    _, drift = jvp_flat(lambda *cs: of_a_solver(system[0]).evaluate(*cs, *x), consts, tangents[:count])
     right = [add_tangents(t, None if d is None else -d) for t, d in zip(db, drift)]
     return [*_solved(consts, right, system, **params), *[None] * len(aux)]
 
@@ -112,7 +113,7 @@ def custom_linear_solve(
     """
     name = "custom_linear_solve"
     with following(tree.leaves(b)):
-        staged, right, structure = bodies.stage_step(name, lambda x: (matvec(x), []), b)
+        staged, (right, structure, _) = bodies.stage_step(name, lambda x: (matvec(x), []), b)
     product, captured = staged
     if not all(is_inexact(x.dtype) for x in right):
         raise DTypeError(f"{name}: b must hold floating or complex tensors; convert it with astype")

@@ -17,6 +17,7 @@ from pullback.core.tensor import Tensor, Tracer
 from pullback.errors import DTypeError
 from pullback.ops.higher_order import Flat, StagedFunction, stage_function
 from pullback.transforms import bodies, boundary
+from pullback.transforms.curved_inputs import of_a_solver
 from pullback.transforms.forward import jvp_flat
 from pullback.transforms.linear import Pull, Tangents
 from pullback.transforms.linearize import linearize_flat
@@ -84,7 +85,9 @@ def custom_root(
     """
     name = "custom_root"
     with following(tree.leaves(initial_guess)):
-        (program, captured), guess, structure = bodies.stage_step(name, lambda x: (f(x), []), initial_guess)
+        (program, captured), (guess, structure, _) = bodies.stage_step(
+            name, lambda x: (f(x), []), initial_guess
+        )
     if not guess or not all(is_inexact(x.dtype) for x in guess):
         raise DTypeError(f"{name}: the guess must hold floating or complex tensors; convert it with astype")
     specs = [x.spec for x in guess]
@@ -116,7 +119,7 @@ def custom_root(
         xs: Tensors = leaves("the root", x)
         if any(isinstance(p, Tracer) for p in captured):
             (residual, inverse), params = bodies.sharing(
-                StagedFunction(program, captured), stage_function(tangent, specs * 2)
+                StagedFunction(of_a_solver(program), captured), stage_function(tangent, specs * 2)
             )
             xs = with_derivatives(params, xs, push)
         result = boundary.unflatten(structure, xs)

@@ -110,6 +110,7 @@ class _Point(NamedTuple):
     lanes: int = 1
     live: Value | None = None  # None if all are
     safe: Mapping[int, Value] = MappingProxyType({})  # offsets that keep straying accesses inside, here
+    verdicts: Mapping[int, bool] = MappingProxyType({})  # the nodes whose values are known here
 
 
 class _Kernel:
@@ -169,8 +170,29 @@ class _Kernel:
             with b.when(whole < stop):
                 yield point(whole, stop - whole, offsets)
 
+        def around_the_interior() -> Iterator[tuple[Value, _Point]]:
+            first = self.extents.interior_start.intrinsic("smax", start).intrinsic("smin", stop)
+            last = self.extents.interior_stop.intrinsic("smin", stop).intrinsic("smax", first)
+            offsets, safe = self._safe_offsets(first, last, base)
+            last, counter = safe.select(last, first), b.variable(start)
+            with b.repeat() as proceed:
+                with b.when(counter.value == first):
+                    with b.loop(first, last, lanes) as index:
+                        yield (
+                            index,
+                            point(index, None, offsets)[1]._replace(verdicts=dict(self.nest.verdicts)),
+                        )
+                    counter.value = last
+                index = counter.value
+                proceed(index < stop)
+                yield point(index, None if self.nest.whole else (stop - index).intrinsic("smin", lanes), {})
+                counter.value = index + lanes
+
         if lanes == 1:
             yield start, _Point(base)
+            return
+        if self.nest.verdicts:
+            yield from around_the_interior()
             return
         offsets, safe = self._safe_offsets(start, stop, base)
         with b.when(safe) if offsets else nullcontext():
@@ -284,6 +306,8 @@ class _Kernel:
     def compute(self, number: int, values: dict[int, Value], at: _Point) -> Value:
         kind, dtype, args, detail, _ = self.region.nodes[number]
         operands = [values[arg] for arg in args]
+        if number in at.verdicts:
+            return self.b.value(at.verdicts[number], bool_)
         if kind == "map":
             return mapped(self.b, detail[0], detail[1], dtype, operands)
         if kind == "load":

@@ -18,6 +18,7 @@ from pullback.compiler.region import Node, Region, Space
 from pullback.core.dtypes import is_complex, is_float
 from pullback.core.spec import Shape
 from pullback.cpu.assembler import task_count
+from pullback.cpu.interior import Verdicts, find_interior
 from pullback.cpu.machine import processor
 from pullback.cpu.templates import calls_a_series
 from pullback.cpu.walks import Dimension, walk_table
@@ -62,6 +63,7 @@ class Nest(NamedTuple):
     whole: bool = False  # whether every vector is full
     short: bool = False  # whether a block has so few rows that its sums of columns may stay in float32
     prefetches: bool = False
+    verdicts: Verdicts = ()  # of the tests for edges, in the interior
 
 
 class Extents(NamedTuple):
@@ -77,6 +79,8 @@ class Extents(NamedTuple):
     padded: int  # `length` in whole tiles
     outer_rank: int
     inner_rank: int
+    interior_start: int = 0
+    interior_stop: int = 0
 
 
 class Loops(NamedTuple):
@@ -253,6 +257,12 @@ def plan_loops(region: Region, space: Space, *, may_run_down: bool = True) -> Lo
     short = points >= _LONG and by_column and extents.outer_block <= _FEW_ROWS
     nest = nest._replace(whole=whole, short=short, prefetches=whole and points >= _LONG)
     position = next((i for i, dimension in enumerate(rows + columns) if dimension is vector), None)
+    if long and position is not None and not tiles and lanes > 1:
+        verdicts, start, stop = find_interior(region, space, position, lanes)
+        nest, extents = (
+            nest._replace(verdicts=verdicts),
+            extents._replace(interior_start=start, interior_stop=stop),
+        )
     return Loops(
         nest, extents, [vector.size, *vector.strides, *walk_table(outer), *walk_table(inner)], position
     )

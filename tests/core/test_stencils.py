@@ -5,6 +5,7 @@ import pytest
 
 import pullback as pb
 from pullback.compiler.schedule import schedule
+from pullback.cpu.interior import find_interior
 from pullback.cpu.target import TARGET as CPU
 from pullback.extend import Spec
 from pullback.gpu.emit import emit
@@ -70,6 +71,31 @@ def test_random_stencils_and_their_gradients(seed, device):
     compiled = pb.prepare(pb.make_program(f, x), device)
     for _ in range(4):
         assert_close(compiled.run(x), (random_stencil(np, seed, x), gradient))
+
+
+@pytest.mark.parametrize("shape", [(300_001,), (600, 512), (2100, 131), (3, 300, 301), (90_001, 3)])
+@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+def test_large_stencils_are_right_inside_and_at_their_edges(shape, dtype, device):
+    def f(xp, x):
+        for axis in range(x.ndim):
+            widths = [(2, 1) if i == axis else (0, 0) for i in range(x.ndim)]
+            inner = xp.pad(x[(slice(None),) * axis + (slice(3, None),)], widths, constant_values=0.5)
+            x = xp.roll(x, 1, axis) * inner - xp.roll(x, -5, axis) + xp.roll(x, x.shape[axis] // 2, axis)
+        return x, xp.sum(xp.roll(x, 1, -1) * x.conj(), axis=-1)
+
+    x = normal(*shape)(np.random.default_rng(0), np.dtype(dtype)) / 2
+    compiled = pb.prepare(pb.make_program(lambda x: f(pb, x), x), device)
+    for _ in range(4):
+        assert_close(compiled.run(x), f(np, x))
+
+
+def test_a_kernel_leaves_out_only_the_tests_that_change_near_an_edge():
+    def f(x):
+        return pb.roll(x, 1, 1) + pb.roll(x, -6, 1) * pb.roll(x, 200, 1)
+
+    (kernel,) = schedule(pb.make_program(f, np.ones((600, 500))), CPU).equations
+    verdicts, start, stop = find_interior(kernel.params["region"], kernel.params["space"], 1, 4)
+    assert (sorted(value for _, value in verdicts), start, stop) == ([False, True], 4, 492)
 
 
 def test_a_guard_does_not_see_what_a_concatenation_leaves_out(device):

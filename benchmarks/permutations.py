@@ -36,7 +36,8 @@ def share(side, dtype):
     x = pb.ones((size // math.prod(sides) + side % 2, *sides), dtype, device="cuda")
     orders = {tuple(range(x.ndim))[::-1], *(tuple(rng.permutation(x.ndim).tolist()) for _ in range(2))}
     orders.discard(tuple(range(x.ndim)))
-    return seconds(copy, x) / max(seconds(lambda x, axes=axes: x.transpose(axes), x) for axes in orders)
+    moves = [lambda x, axes=axes: x.transpose(axes).ravel() for axes in orders]  # alone, it would be put off
+    return seconds(copy, x) / max(seconds(move, x) for move in moves)
 
 
 def main():

@@ -259,10 +259,8 @@ def plan_loops(region: Region, space: Space, *, may_run_down: bool = True) -> Lo
     position = next((i for i, dimension in enumerate(rows + columns) if dimension is vector), None)
     if long and position is not None and not tiles and lanes > 1:
         verdicts, start, stop = find_interior(region, space, position, lanes)
-        nest, extents = (
-            nest._replace(verdicts=verdicts),
-            extents._replace(interior_start=start, interior_stop=stop),
-        )
+        nest = nest._replace(verdicts=verdicts)
+        extents = extents._replace(interior_start=start, interior_stop=stop)
     return Loops(
         nest, extents, [vector.size, *vector.strides, *walk_table(outer), *walk_table(inner)], position
     )

@@ -112,9 +112,10 @@ def in_a_branch(g, u):
 
 
 def counted(g, u):
-    return pb.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] + g(u * s[0])), (0, 0.0), max_steps=3)[
-        1
-    ]
+    def step(s):
+        return s[0] + 1, s[1] + g(u * s[0])
+
+    return pb.while_loop(lambda s: s[0] < 2, step, (0, 0.0), max_steps=3)[1]
 
 
 def operator(g, u):
